@@ -1,0 +1,37 @@
+// The counting allocator, through which all of paramd's own memory goes. Thread-safe.
+//
+// Every function that allocates returns NULL when memory, or the budget, is exhausted.
+#pragma once
+
+#include "common/base/macros.h"
+
+PD_MUST_USE void *pd_malloc(size_t size);
+PD_MUST_USE void *pd_calloc(size_t count, size_t size);
+PD_MUST_USE void *pd_realloc(void *memory, size_t size);
+PD_MUST_USE char *pd_strdup(pd_bytes text);  // adds a terminator
+PD_MUST_USE char *pd_format(const char *format, ...) PD_PRINTF(1, 2);
+void pd_free(void *memory);
+
+// Makes room for `needed` elements in the growable array whose pointer is at `array`.
+PD_MUST_USE bool pd_reserve(void *array, size_t *capacity, size_t needed, size_t element_size);
+
+// Blocks hold large tensors. They are page-aligned, on huge pages where the size allows, and kept for reuse
+// when freed, since faulting in fresh pages costs more than filling them.
+#define PD_BLOCK_MIN_SIZE (128 * PD_KIB)
+PD_MUST_USE void *pd_block_alloc(size_t size);
+void pd_block_free(void *block, size_t size);
+
+// Returns to the system the blocks that have not been reused since the previous call.
+void pd_block_trim(void);
+
+// Bytes allocated and not freed. Blocks kept for reuse do not count.
+size_t pd_live_bytes(void);
+
+// A large allocation that would take the live bytes past the budget fails. The default is no limit.
+void pd_set_memory_budget(size_t bytes);
+size_t pd_memory_budget(void);
+bool pd_fits_budget(size_t size);
+
+// For tests: the allocation after `successes` more fails, once. A negative number turns this off.
+// Returns whether the failure that was set before has happened.
+bool pd_fail_allocation_after(int64_t successes);

@@ -1,0 +1,52 @@
+#include "common/base/arena.h"
+
+#include "common/base/alloc.h"
+
+#define ALIGNMENT ((size_t)16)
+#define MIN_CHUNK ((size_t)384)
+#define MAX_CHUNK (64 * PD_KIB)
+
+typedef struct pd_arena_chunk {
+  _Alignas(ALIGNMENT) struct pd_arena_chunk *next;
+} chunk;
+
+static char *add_chunk(pd_arena *arena, size_t size) {
+  chunk *added = pd_malloc(sizeof *added + size);
+  if (!added) return NULL;
+  added->next = arena->chunks;
+  arena->chunks = added;
+  arena->total += size;
+  return (char *)(added + 1);
+}
+
+void *pd_arena_alloc(pd_arena *arena, size_t count, size_t size) {
+  if (__builtin_mul_overflow(count, size, &size) || size > SIZE_MAX / 2) return NULL;
+  size = pd_align_up(PD_MAX(size, 1), ALIGNMENT);
+  if (size > arena->left) {
+    size_t chunk_size = PD_MIN(PD_MAX(arena->total, MIN_CHUNK), MAX_CHUNK);
+    bool alone = size > chunk_size / 2;
+    char *memory = add_chunk(arena, alone ? size : chunk_size);
+    if (!memory) return NULL;
+    if (alone) return memset(memory, 0, size);
+    arena->at = memory;
+    arena->left = chunk_size;
+  }
+  char *memory = arena->at;
+  arena->at += size;
+  arena->left -= size;
+  return memset(memory, 0, size);
+}
+
+char *pd_arena_copy(pd_arena *arena, pd_bytes bytes) {
+  char *copy = pd_arena_alloc(arena, bytes.size + 1, 1);
+  if (copy) pd_copy(copy, bytes.data, bytes.size);
+  return copy;
+}
+
+void pd_arena_clear(pd_arena *arena) {
+  for (chunk *next, *at = arena->chunks; at; at = next) {
+    next = at->next;
+    pd_free(at);
+  }
+  *arena = (pd_arena){0};
+}

@@ -1,0 +1,145 @@
+#include "common/base/system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <sched.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/random.h>
+#include <time.h>
+#include <unistd.h>
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+#include "common/base/alloc.h"
+#include "common/base/table.h"
+#include "common/base/text.h"
+
+int64_t pd_now(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * PD_SECOND + now.tv_nsec;
+}
+
+uint64_t pd_random_id(void) {
+  static _Thread_local uint64_t state;
+  if (!state && getrandom(&state, sizeof state, 0) != sizeof state) state = (uint64_t)pd_now() * (uint64_t)gettid();
+  uint64_t id = 0;
+  while (!id) id = pd_hash_number(pd_hash_number(++state));
+  return id;
+}
+
+pd_status *pd_thread_start(pthread_t *out_thread, const char *name, void *(*run)(void *), void *argument) {
+  int error = pthread_create(out_thread, NULL, run, argument);
+  if (error) return pd_error(PD_RESOURCE_EXHAUSTED, "cannot start the thread %s: %s", name, strerror(error));
+  char short_name[16];
+  snprintf(short_name, sizeof short_name, "%s", name);
+  pthread_setname_np(*out_thread, short_name);
+  return NULL;
+}
+
+bool pd_condition_wait_for(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t duration) {
+  struct timespec until;
+  clock_gettime(CLOCK_REALTIME, &until);  // the default clock of a condition
+  int64_t nanoseconds = until.tv_nsec + PD_MAX(duration, 0);
+  until = (struct timespec){until.tv_sec + nanoseconds / PD_SECOND, nanoseconds % PD_SECOND};
+  return pthread_cond_timedwait(condition, mutex, &until) != ETIMEDOUT;
+}
+
+static pd_status *read_all(int file, size_t limit, char **data, size_t *size) {
+  for (size_t capacity = 0;;) {
+    if (!pd_reserve(data, &capacity, *size + 4 * PD_KIB, 1)) return pd_out_of_memory();
+    ssize_t got = read(file, *data + *size, capacity - *size - 1);
+    if (got < 0 && errno == EINTR) continue;
+    PD_REQUIRE(got >= 0, "%s", strerror(errno));
+    *size += (size_t)got;
+    (*data)[*size] = '\0';
+    PD_REQUIRE(*size <= limit, "it is larger than %zu bytes", limit);
+    if (got == 0) return NULL;
+  }
+}
+
+pd_status *pd_read_file(const char *path, size_t limit, char **out_data, size_t *out_size) {
+  *out_data = NULL;
+  *out_size = 0;
+  int file = open(path, O_RDONLY | O_CLOEXEC);
+  if (file < 0) {
+    pd_code code = errno == ENOENT ? PD_NOT_FOUND : errno == EACCES ? PD_PERMISSION_DENIED : PD_INVALID_ARGUMENT;
+    return pd_error(code, "cannot read %s: %s", path, strerror(errno));
+  }
+  pd_status *status = read_all(file, limit, out_data, out_size);
+  close(file);
+  if (!status) return NULL;
+  pd_free(*out_data);
+  *out_data = NULL;
+  return pd_status_prefix(status, "cannot read %s", path);
+}
+
+// The text of a small system file, or NULL.
+static char *read_setting(const char *directory, const char *name) {
+  char path[PATH_MAX + 64], *text;
+  size_t size;
+  snprintf(path, sizeof path, "%s/%s", directory, name);
+  pd_status_release(pd_read_file(path, 64 * PD_KIB, &text, &size));
+  return text;
+}
+
+// Reads "AMOUNT" or "AMOUNT PERIOD" as a quotient. A missing file, "max" and -1 give 0: no limit.
+static double read_limit(const char *directory, const char *name) {
+  char *text = read_setting(directory, name), *rest;
+  if (!text) return 0;
+  double amount = strtod(text, &rest), period = strtod(rest, NULL);
+  pd_free(text);
+  return amount <= 0 ? 0 : period > 0 ? amount / period : amount;
+}
+
+static double tighter(double limit, double other) {
+  return other > 0 && other < limit ? other : limit;
+}
+
+// Lowers `limit` to the tightest one of the process's version 2 control group and those above it.
+static double apply_group_limits(double limit, const char *name) {
+  static const char root[] = "/sys/fs/cgroup";
+  char directory[PATH_MAX], *groups = read_setting("/proc/self", "cgroup");
+  pd_bytes own = {0};
+  for (pd_bytes rest = pd_bytes_of(groups ? groups : ""); rest.size;) {
+    pd_bytes line = pd_text_take(&rest, '\n');
+    if (pd_text_skip(&line, "0::")) own = line;
+  }
+  snprintf(directory, sizeof directory, "%s%.*s", root, PD_BYTES_ARGS(own));
+  pd_free(groups);
+  while (strlen(directory) >= sizeof root - 1) {
+    limit = tighter(limit, read_limit(directory, name));
+    *strrchr(directory, '/') = '\0';
+  }
+  return limit;
+}
+
+int pd_usable_cores(void) {
+  cpu_set_t allowed;
+  long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
+  double cores = apply_group_limits((double)count, "cpu.max");
+  double version1_period = read_limit("/sys/fs/cgroup/cpu", "cpu.cfs_period_us");
+  if (version1_period > 0) {
+    cores = tighter(cores, read_limit("/sys/fs/cgroup/cpu", "cpu.cfs_quota_us") / version1_period);
+  }
+  return PD_MAX((int)(cores + 0.999), 1);
+}
+
+size_t pd_usable_memory(void) {
+  double bytes = apply_group_limits((double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE), "memory.max");
+  return (size_t)tighter(bytes, read_limit("/sys/fs/cgroup/memory", "memory.limit_in_bytes"));
+}
+
+void pd_flush_denormals(void) {
+#if defined(__x86_64__)
+  enum { FLUSH_TO_ZERO = 0x8000, DENORMALS_ARE_ZERO = 0x40 };
+  _mm_setcsr(_mm_getcsr() | FLUSH_TO_ZERO | DENORMALS_ARE_ZERO);
+#elif defined(__aarch64__)
+  uint64_t control;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(control));
+  __asm__ volatile("msr fpcr, %0" : : "r"(control | (uint64_t)1 << 24));
+#endif
+}

@@ -1,0 +1,288 @@
+#include "common/rpc/server.h"
+
+#include <errno.h>
+#include <grpc/grpc_security.h>
+#include <netdb.h>
+#include <stdio.h>
+#include <unistd.h>
+
+#include "common/base/alloc.h"
+#include "common/base/system.h"
+#include "common/rpc/internal.h"
+
+// Calls posted for each method on each thread. gRPC queues what arrives beyond them.
+enum { POSTED_CALLS = 4 };
+
+typedef struct route {
+  struct route *next;
+  const pd_rpc_method *method;  // NULL in the route that takes unknown methods
+  void *service;
+  void *registration;
+} route;
+
+struct pd_rpc_server {
+  pd_rpc *rpc;
+  grpc_server *server;
+  pd_rpc_refuse_fn *refuse;
+  route *routes;
+  route unknown;
+  pd_rpc_tally open_calls;
+  pd_rpc_tally pending;  // all calls, posted ones included, and the shutdown
+  pd_rpc_event stopped;
+};
+
+struct pd_rpc_call {
+  pd_rpc_server *server;
+  const route *route;
+  grpc_completion_queue *queue;
+  pd_rpc_event arrived, closed, answered;
+  atomic_int refs;            // one until the answer is sent, and one for the handler or the close watch
+  atomic_bool close_claimed;  // whoever sets this asks gRPC for the close
+  int was_cancelled;
+
+  grpc_call *call;
+  grpc_metadata_array metadata;
+  grpc_call_details details;
+  grpc_byte_buffer *request_buffer, *answer_buffer;
+  pd_reader request;
+  pd_arena arena;
+  pd_cancel cancel;
+};
+
+// ---- Calls ----
+
+static void release_call(pd_rpc_call *call) {
+  if (atomic_fetch_sub(&call->refs, 1) != 1) return;
+  pd_rpc_server *server = call->server;
+  pd_rpc_drop_request(call);
+  if (call->call) {
+    grpc_call_unref(call->call);
+    atomic_fetch_sub(&server->open_calls.count, 1);
+  }
+  grpc_metadata_array_destroy(&call->metadata);
+  if (!call->route->method) grpc_call_details_destroy(&call->details);
+  pd_cancel_destroy(&call->cancel);
+  pd_arena_clear(&call->arena);
+  pd_free(call);
+  atomic_fetch_sub(&server->pending.count, 1);
+}
+
+static void on_answered(pd_rpc_event *event, PD_UNUSED bool ok) {
+  pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, answered);
+  if (call->answer_buffer) grpc_byte_buffer_destroy(call->answer_buffer);
+  release_call(call);
+}
+
+static void on_closed(pd_rpc_event *event, PD_UNUSED bool ok) {
+  pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, closed);
+  if (call->was_cancelled) {
+    // The client's timer starts before ours, so its cancellation comes a little ahead of the deadline.
+    gpr_timespec soon = gpr_time_add(gpr_now(call->details.deadline.clock_type), gpr_time_from_millis(50, GPR_TIMESPAN));
+    bool late = gpr_time_cmp(soon, call->details.deadline) >= 0;
+    pd_cancel_fire(&call->cancel, late ? pd_error(PD_DEADLINE_EXCEEDED, "the call passed its deadline")
+                                       : pd_error(PD_CANCELLED, "the call was cancelled"));
+  }
+  release_call(call);
+}
+
+static grpc_op close_op(pd_rpc_call *call) {
+  return (grpc_op){.op = GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server.cancelled = &call->was_cancelled};
+}
+
+void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
+  pd_writer empty = {0};
+  if (!message) message = &empty;
+  if (!status) status = pd_rpc_make_buffer(message, &call->answer_buffer);
+  pd_writer_clear(message);
+  grpc_slice details = status ? grpc_slice_from_copied_string(pd_status_message(status)) : grpc_empty_slice();
+  grpc_op ops[4] = {
+      {.op = GRPC_OP_SEND_INITIAL_METADATA},
+      {.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
+       .data.send_status_from_server = {.status = (grpc_status_code)pd_status_code(status),
+                                        .status_details = status ? &details : NULL}},
+  };
+  size_t count = 2;
+  if (!status) ops[count++] = (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->answer_buffer};
+  if (!atomic_exchange(&call->close_claimed, true)) ops[count++] = close_op(call);
+  // The batch may complete on the network thread before gRPC has finished with the call on this one.
+  atomic_fetch_add(&call->refs, 1);
+  pd_rpc_start_batch(call->call, ops, count, &call->answered);
+  release_call(call);
+  grpc_slice_unref(details);
+  pd_status_release(status);
+}
+
+static void dispatch(pd_rpc_call *call) {
+  const route *own = call->route;
+  pd_status *status = !own->method            ? call->server->refuse(pd_rpc_slice_bytes(&call->details.method))
+                      : !call->request_buffer ? pd_invalid("the call to %s has no request", own->method->path)
+                                              : pd_rpc_read_buffer(call->request_buffer, &call->arena, &call->request);
+  if (status || !own->method) {
+    pd_rpc_answer(call, status, NULL);
+  } else {
+    own->method->handle(own->service, call);
+  }
+}
+
+static void on_arrived(pd_rpc_event *event, bool ok);
+
+static void post(pd_rpc_call *call, pd_rpc_server *server, const route *own, grpc_completion_queue *queue) {
+  *call = (pd_rpc_call){.server = server, .route = own, .queue = queue, .refs = 1,
+                        .arrived = {on_arrived}, .closed = {on_closed}, .answered = {on_answered}};
+  pd_cancel_init(&call->cancel);
+  atomic_fetch_add(&server->pending.count, 1);
+  if (own->method) {
+    grpc_server_request_registered_call(server->server, own->registration, &call->call, &call->details.deadline,
+                                        &call->metadata, &call->request_buffer, queue, queue, &call->arrived);
+  } else {
+    grpc_call_details_init(&call->details);
+    grpc_server_request_call(server->server, &call->call, &call->details, &call->metadata, queue, queue, &call->arrived);
+  }
+}
+
+// Without memory for a successor, the call is dropped and its place posted again, so the method stays served.
+static void refuse_and_repost(pd_rpc_call *call) {
+  pd_rpc_server *server = call->server;
+  grpc_call_cancel_with_status(call->call, GRPC_STATUS_RESOURCE_EXHAUSTED, "out of memory", NULL);
+  grpc_call_unref(call->call);
+  pd_rpc_drop_request(call);
+  grpc_metadata_array_destroy(&call->metadata);
+  if (!call->route->method) grpc_call_details_destroy(&call->details);
+  post(call, server, call->route, call->queue);
+  atomic_fetch_sub(&server->pending.count, 1);
+}
+
+static void on_arrived(pd_rpc_event *event, bool ok) {
+  pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, arrived);
+  if (!ok) {
+    release_call(call);
+    return;
+  }
+  pd_rpc_call *successor = pd_malloc(sizeof *successor);
+  if (!successor) {
+    refuse_and_repost(call);
+    return;
+  }
+  post(successor, call->server, call->route, call->queue);
+  atomic_fetch_add(&call->server->open_calls.count, 1);
+  atomic_store_explicit(&call->refs, 2, memory_order_relaxed);
+  dispatch(call);
+  // A call that was answered at once costs one batch. Only one that waits needs to hear of a cancellation.
+  if (atomic_exchange(&call->close_claimed, true)) {
+    release_call(call);
+  } else {
+    grpc_op op = close_op(call);
+    pd_rpc_start_batch(call->call, &op, 1, &call->closed);
+  }
+}
+
+pd_reader pd_rpc_request(const pd_rpc_call *call) {
+  return call->request;
+}
+
+void pd_rpc_drop_request(pd_rpc_call *call) {
+  if (call->request_buffer) grpc_byte_buffer_destroy(call->request_buffer);
+  call->request_buffer = NULL;
+  call->request = (pd_reader){0};
+}
+
+pd_arena *pd_rpc_arena(pd_rpc_call *call) {
+  return &call->arena;
+}
+
+pd_cancel *pd_rpc_cancel(pd_rpc_call *call) {
+  return &call->cancel;
+}
+
+// ---- The server ----
+
+static void on_stopped(pd_rpc_event *event, PD_UNUSED bool ok) {
+  atomic_fetch_sub(&PD_CONTAINER_OF(event, pd_rpc_server, stopped)->pending.count, 1);
+}
+
+pd_status *pd_rpc_server_new(pd_rpc *rpc, pd_rpc_refuse_fn *refuse, pd_rpc_server **out_server) {
+  static const pd_rpc_setting settings[] = {
+      {GRPC_ARG_ALLOW_REUSEPORT, 0},  // or a second daemon would share the port silently
+      {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},  // clients may set any keep-alive
+  };
+  pd_rpc_server *server = pd_calloc(1, sizeof *server);
+  if (!server) return pd_out_of_memory();
+  grpc_arg storage[PD_RPC_MAX_ARGS];
+  grpc_channel_args args = pd_rpc_args(settings, PD_COUNT_OF(settings), storage);
+  *server = (pd_rpc_server){.rpc = rpc, .server = grpc_server_create(&args, NULL), .refuse = refuse,
+                            .routes = &server->unknown, .stopped = {on_stopped}};
+  for (int i = 0; i < rpc->thread_count; i++) grpc_server_register_completion_queue(server->server, rpc->threads[i].queue, NULL);
+  *out_server = server;
+  return NULL;
+}
+
+pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count, void *service) {
+  for (size_t i = 0; i < count; i++) {
+    route *added = pd_malloc(sizeof *added);
+    if (!added) return pd_out_of_memory();
+    *added = (route){server->routes, &methods[i], service,
+                     grpc_server_register_method(server->server, methods[i].path, NULL,
+                                                 GRPC_SRM_PAYLOAD_READ_INITIAL_BYTE_BUFFER, 0)};
+    server->routes = added;
+  }
+  return NULL;
+}
+
+// gRPC gives no reason for a failed bind, and is content if one of a host's addresses binds. So try first.
+// An address that this machine does not have, such as ::1 without IPv6, matters only if no other works.
+static pd_status *try_binding(const pd_address *address) {
+  char port[8];
+  snprintf(port, sizeof port, "%d", address->port);
+  struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_PASSIVE};
+  int failure = getaddrinfo(strcmp(address->host, "::") == 0 ? NULL : address->host, port, &hints, &found);
+  PD_REQUIRE(!failure, "%s", gai_strerror(failure));
+  int error = EADDRNOTAVAIL;
+  for (const struct addrinfo *at = found; at && (!error || error == EADDRNOTAVAIL); at = at->ai_next) {
+    int probe = socket(at->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1;
+    if (probe < 0) continue;
+    setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+    int result = bind(probe, at->ai_addr, at->ai_addrlen) == 0 ? 0 : errno;
+    if (result != EADDRNOTAVAIL) error = result;
+    close(probe);
+  }
+  freeaddrinfo(found);
+  return error ? pd_error(PD_FAILED_PRECONDITION, "%s", strerror(error)) : NULL;
+}
+
+pd_status *pd_rpc_server_listen(pd_rpc_server *server, pd_address *address) {
+  PD_TRY(pd_status_prefix(try_binding(address), "cannot listen on %s", PD_ADDRESS_TEXT(address)));
+  grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
+  int port = grpc_server_add_http2_port(server->server, PD_ADDRESS_TEXT(address), credentials);
+  grpc_server_credentials_release(credentials);
+  if (!port) return pd_error(PD_FAILED_PRECONDITION, "cannot listen on %s", PD_ADDRESS_TEXT(address));
+  address->port = port;
+  return NULL;
+}
+
+pd_status *pd_rpc_server_start(pd_rpc_server *server) {
+  grpc_server_start(server->server);
+  for (const route *own = server->routes; own; own = own->next) {
+    for (int i = 0; i < server->rpc->thread_count * POSTED_CALLS; i++) {
+      pd_rpc_call *call = pd_malloc(sizeof *call);
+      if (!call) return pd_out_of_memory();
+      post(call, server, own, server->rpc->threads[i / POSTED_CALLS].queue);
+    }
+  }
+  return NULL;
+}
+
+void pd_rpc_server_free(pd_rpc_server *server, int64_t grace) {
+  if (!server) return;
+  atomic_fetch_add(&server->pending.count, 1);
+  grpc_server_shutdown_and_notify(server->server, server->rpc->threads[0].queue, &server->stopped);
+  pd_rpc_tally_wait(&server->open_calls, grace);
+  // This also closes idle connections, whose clients would otherwise hold up the shutdown for 20 s.
+  grpc_server_cancel_all_calls(server->server);
+  pd_rpc_tally_wait(&server->pending, -1);
+  grpc_server_destroy(server->server);
+  for (route *next, *own = server->routes; own != &server->unknown; own = next) {
+    next = own->next;
+    pd_free(own);
+  }
+  pd_free(server);
+}

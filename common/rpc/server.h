@@ -1,0 +1,50 @@
+// A gRPC server for unary calls.
+//
+// A handler is called on a network thread with the request already read. It, or anything it hands the call
+// to, answers exactly once, from any thread, and must not touch the call afterwards.
+#pragma once
+
+#include "common/base/cancel.h"
+#include "common/cluster/address.h"
+#include "common/rpc/rpc.h"
+#include "common/wire/reader.h"
+#include "common/wire/writer.h"
+
+typedef struct pd_rpc_server pd_rpc_server;
+typedef struct pd_rpc_call pd_rpc_call;
+
+typedef struct pd_rpc_method {
+  const char *path;  // "/package.Service/Method"
+  void (*handle)(void *service, pd_rpc_call *call);
+} pd_rpc_method;
+
+// Gives the error for a call to a method that nobody added.
+typedef pd_status *pd_rpc_refuse_fn(pd_bytes path);
+
+PD_MUST_USE pd_status *pd_rpc_server_new(pd_rpc *rpc, pd_rpc_refuse_fn *refuse, pd_rpc_server **out_server);
+
+// These two come before pd_rpc_server_start. `methods` and `service` outlive the server.
+PD_MUST_USE pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count, void *service);
+// Replaces a port of 0 with the one that it got. The host "::" stands for every interface.
+PD_MUST_USE pd_status *pd_rpc_server_listen(pd_rpc_server *server, pd_address *address);
+
+PD_MUST_USE pd_status *pd_rpc_server_start(pd_rpc_server *server);
+
+// Takes no new calls, gives the open ones `grace` to be answered, cancels the rest and waits for them.
+// Accepts NULL.
+void pd_rpc_server_free(pd_rpc_server *server, int64_t grace);
+
+// Valid until the call is answered or its request dropped.
+pd_reader pd_rpc_request(const pd_rpc_call *call);
+
+// Frees the request's bytes early, for a call that will wait.
+void pd_rpc_drop_request(pd_rpc_call *call);
+
+// Memory that lasts until the call is answered. One thread at a time.
+pd_arena *pd_rpc_arena(pd_rpc_call *call);
+
+// Fires if the client cancels, disconnects or passes its deadline. Remove hooks before answering.
+pd_cancel *pd_rpc_cancel(pd_rpc_call *call);
+
+// Sends `status` if there is one, else `message`, where NULL is an empty message. Consumes both.
+void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message);

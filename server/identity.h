@@ -1,0 +1,16 @@
+// Which task this daemon is, in which cluster, and where it listens. Flags win over TF_CONFIG.
+#pragma once
+
+#include "common/cluster/address.h"
+#include "common/cluster/cluster.h"
+#include "server/settings.h"
+
+typedef struct pd_identity {
+  pd_cluster cluster;
+  const char *job;  // lives as long as the cluster and the settings
+  int task;
+  pd_address listen;
+} pd_identity;
+
+// `tf_config` may be NULL. Clear `out_identity->cluster` also after an error.
+PD_MUST_USE pd_status *pd_identity_resolve(const pd_settings *settings, const char *tf_config, pd_identity *out_identity);

@@ -1,0 +1,25 @@
+// The body of each instruction set's file, which defines SIMD_TABLE and SIMD_NAME first. The loops are plain
+// C: the compiler vectorises them under that file's flags.
+#include "server/kernels/simd/simd.h"
+
+#define RULE_TYPE float
+#define RULE_NAME(name) name##_float32
+#include "server/kernels/rules.inc"
+
+PD_UNARY_LOOP(PD_FLOAT32, float, root, sqrtf(x))
+PD_UNARY_LOOP(PD_FLOAT32, float, inverse_root, 1 / sqrtf(x))
+PD_BINARY_LOOP(PD_FLOAT32, float, add, x + y)
+PD_BINARY_LOOP(PD_FLOAT32, float, subtract, x - y)
+PD_BINARY_LOOP(PD_FLOAT32, float, multiply, (x * y))
+PD_BINARY_LOOP(PD_FLOAT32, float, divide, x / y)
+PD_BINARY_LOOP(PD_FLOAT32, float, minimum, PD_FLOAT_MIN(x, y))
+PD_BINARY_LOOP(PD_FLOAT32, float, maximum, PD_FLOAT_MAX(x, y))
+
+const pd_simd_loops SIMD_TABLE = {
+    .name = SIMD_NAME,
+    .unary = {[PD_HOT_SQRT] = root_PD_FLOAT32, [PD_HOT_RSQRT] = inverse_root_PD_FLOAT32},
+    .binary = {[PD_HOT_ADD] = add_PD_FLOAT32, [PD_HOT_SUBTRACT] = subtract_PD_FLOAT32,
+               [PD_HOT_MULTIPLY] = multiply_PD_FLOAT32, [PD_HOT_DIVIDE] = divide_PD_FLOAT32,
+               [PD_HOT_MINIMUM] = minimum_PD_FLOAT32, [PD_HOT_MAXIMUM] = maximum_PD_FLOAT32},
+    .rules = rules_float32,
+};

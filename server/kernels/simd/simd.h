@@ -1,0 +1,32 @@
+// The hot float32 loops, compiled once for each instruction set and chosen when the program starts.
+#pragma once
+
+#include "server/kernels/loops.h"
+#include "server/kernels/rules.h"
+
+typedef enum pd_hot_unary { PD_HOT_SQRT = 1, PD_HOT_RSQRT, PD_HOT_UNARY_COUNT } pd_hot_unary;
+
+typedef enum pd_hot_binary {
+  PD_HOT_ADD = 1,
+  PD_HOT_SUBTRACT,
+  PD_HOT_MULTIPLY,
+  PD_HOT_DIVIDE,
+  PD_HOT_MINIMUM,
+  PD_HOT_MAXIMUM,
+  PD_HOT_BINARY_COUNT,
+} pd_hot_binary;
+
+typedef struct pd_simd_loops {
+  const char *name;
+  pd_unary_loop *unary[PD_HOT_UNARY_COUNT];
+  pd_binary_loop *binary[PD_HOT_BINARY_COUNT];
+  pd_rule_loop *const *rules;  // by pd_rule
+} pd_simd_loops;
+
+// The best that this processor runs.
+extern const pd_simd_loops *pd_simd;
+
+extern const pd_simd_loops pd_simd_portable;
+#ifdef __x86_64__
+extern const pd_simd_loops pd_simd_avx2;
+#endif

@@ -1,0 +1,131 @@
+// The two ends of an edge that crosses devices, tasks, or the border to the client.
+#include <stdio.h>
+
+#include "common/base/alloc.h"
+#include "server/kernels/support.h"
+#include "server/runtime/runtime.h"
+
+#define ROOT_SUFFIX "0:0"
+enum { MAX_SUFFIX = 2 * 20 + 2 };  // two 64-bit numbers, a colon and a terminator
+
+typedef struct endpoint {
+  pd_key root_key;
+  const pd_cluster_task *sender;  // NULL if it is this task; the session's
+} endpoint;
+
+static pd_status *make_key(pd_kernel *kernel, endpoint **out_endpoint) {
+  const pd_attrs *attrs = &kernel->attrs;
+  endpoint *own = *out_endpoint = kernel->state = pd_arena_alloc(&kernel->arena, 1, sizeof *own);
+  char *text = pd_format("%s;%016" PRIx64 ";%s;%s;" ROOT_SUFFIX, pd_attr_bytes(attrs, "send_device").data,
+                         (uint64_t)pd_attr_int(attrs, "send_device_incarnation"), pd_attr_bytes(attrs, "recv_device").data,
+                         pd_attr_bytes(attrs, "tensor_name").data);
+  char *kept = text ? pd_arena_copy(&kernel->arena, pd_bytes_of(text)) : NULL;
+  pd_free(text);
+  if (!own || !kept) return pd_out_of_memory();
+  own->root_key = pd_key_of(pd_bytes_of(kept));
+  pd_bytes device;
+  uint64_t incarnation;
+  return pd_key_parse(own->root_key.text, &device, &incarnation);
+}
+
+// The bytes that key_for needs.
+static size_t key_room(const pd_context *context) {
+  const endpoint *own = context->kernel->state;
+  return context->frame_id || context->iteration ? own->root_key.text.size + MAX_SUFFIX : 0;
+}
+
+static pd_key key_for(const pd_context *context, char *room) {
+  const endpoint *own = context->kernel->state;
+  if (!key_room(context)) return own->root_key;
+  size_t size = own->root_key.text.size - strlen(ROOT_SUFFIX);
+  memcpy(room, own->root_key.text.data, size);
+  size += (size_t)snprintf(room + size, MAX_SUFFIX, "%" PRIu64 ":%" PRIu64, context->frame_id, context->iteration);
+  return pd_key_of((pd_bytes){room, size});
+}
+
+// ---- Sending ----
+
+static pd_status *prepare_send(pd_kernel *kernel, PD_UNUSED const pd_kernel_setup *setup) {
+  endpoint *own;
+  PD_TRY(make_key(kernel, &own));
+  kernel->sent_key = own->root_key.text;
+  return NULL;
+}
+
+static pd_status *send_tensor(pd_context *context) {
+  char *room = key_room(context) ? pd_malloc(key_room(context)) : NULL;
+  if (key_room(context) && !room) return pd_out_of_memory();
+  pd_tensor *value = context->is_dead ? NULL : context->inputs[0];
+  if (value) context->inputs[0] = NULL;
+  pd_status *status = pd_rendezvous_send(&context->step->rendezvous, key_for(context, room), value);
+  pd_free(room);
+  return status;
+}
+
+// ---- Receiving ----
+
+static pd_status *prepare_receive(pd_kernel *kernel, const pd_kernel_setup *setup) {
+  endpoint *own;
+  PD_TRY(make_key(kernel, &own));
+  if (pd_attr_bool(&kernel->attrs, "client_terminated")) return NULL;
+  pd_bytes device = pd_attr_bytes(&kernel->attrs, "send_device");
+  pd_device_name name;
+  PD_TRY(pd_device_name_parse(device, &name));
+  if (pd_session_is_local(setup->session, &name)) return NULL;
+  own->sender = pd_cluster_find(setup->session->cluster, name.job, name.task);
+  PD_REQUIRE(own->sender, "it receives from %s, a task that is not in this daemon's cluster", device.data);
+  return NULL;
+}
+
+typedef struct reception {
+  pd_context *context;
+  union {
+    pd_waiter waiter;
+    pd_remote_receive remote;
+  };
+  char key_room[];
+} reception;
+
+static void finish_reception(reception *own, pd_status *status, pd_tensor *tensor) {
+  pd_context *context = own->context;
+  pd_free(own);
+  context->outputs[0] = tensor;
+  pd_context_finish(context, status);
+}
+
+static void on_local_value(pd_waiter *waiter, pd_status *status, pd_tensor *tensor) {
+  finish_reception(PD_CONTAINER_OF(waiter, reception, waiter), status, tensor);
+}
+
+static void on_remote_value(pd_remote_receive *remote, pd_status *status, pd_tensor *tensor) {
+  finish_reception(PD_CONTAINER_OF(remote, reception, remote), status, tensor);
+}
+
+static void start_receive(pd_context *context) {
+  reception *own = pd_malloc(sizeof *own + key_room(context));
+  if (!own) {
+    pd_context_finish(context, pd_out_of_memory());
+    return;
+  }
+  own->context = context;
+  pd_key key = key_for(context, own->key_room);
+  const pd_cluster_task *sender = ((const endpoint *)context->kernel->state)->sender;
+  if (!sender) {
+    pd_rendezvous_receive(&context->step->rendezvous, key, NULL, &own->waiter, on_local_value);
+    return;
+  }
+  own->remote = (pd_remote_receive){.from = sender, .step_id = context->step->id, .key = key.text,
+                                    .cancel = &context->step->cancel, .done = on_remote_value};
+  pd_transport *transport = context->session->runtime->transport;
+  pd_status *status = transport->receive(transport, &own->remote);
+  if (status) finish_reception(own, status, NULL);
+}
+
+#define EDGE " tensor_name:string send_device:string send_device_incarnation:int recv_device:string client_terminated:bool=false"
+#define FLAGS (PD_OP_CHEAP | PD_OP_UNSHARED | PD_OP_RUNS_DEAD)
+#define SEND(name) PD_OP(name, "tensor:T ->", "T:type" EDGE, .compute = send_tensor, .init = prepare_send, .flags = FLAGS)
+#define RECEIVE(name) \
+  PD_OP(name, "-> tensor:tensor_type", "tensor_type:type" EDGE, .start = start_receive, .init = prepare_receive, .flags = FLAGS | PD_OP_DEAD_OUTPUTS)
+
+static const pd_op_def ops[] = {SEND("_Send"), SEND("_HostSend"), RECEIVE("_Recv"), RECEIVE("_HostRecv")};
+PD_OP_FAMILY(transfer, ops);

@@ -1,0 +1,34 @@
+// Runs a plan as dataflow.
+//
+// One thread at a time drives a run: it takes ready nodes, runs the cheap ones itself, and propagates. So the
+// counters need no atomics and the frames no locks. A node that has been measured as expensive goes to the pool,
+// and an asynchronous one is started and left. When either completes, its thread becomes the driver if there is
+// none, and otherwise leaves the completion in the driver's inbox. Nobody ever waits for the driver.
+//
+// All nodes complete in the same way: record the time, check the outputs, release the inputs, propagate. The
+// run ends when no node is ready or in flight. The first error fails the step, which ends its waits; no new
+// node starts, and the run ends with that error once those in flight are back.
+#pragma once
+
+#include "server/runtime/plan.h"
+
+typedef struct pd_node_event {
+  const pd_node *node;
+  int64_t start, end;
+  bool ran_on_pool;  // handed over as expensive, or because it would have blocked
+} pd_node_event;
+
+typedef struct pd_run_options {
+  // All three must outlive the run.
+  pd_plan *plan;
+  pd_session *session;
+  pd_step *step;
+  // Called exactly once, on any thread, possibly before pd_run_start returns. Owns `status`.
+  void (*done)(void *context, pd_status *status);
+  // Optional. Called by the driver for each node that ran.
+  void (*observe)(void *context, const pd_node_event *event);
+  void *context;
+} pd_run_options;
+
+// Drives the run on this thread for as long as its nodes are cheap.
+void pd_run_start(const pd_run_options *options);

@@ -1,0 +1,166 @@
+#include "server/runtime/session.h"
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "common/base/text.h"
+#include "server/runtime/runtime.h"
+
+// A master registers one graph for each set of feeds and fetches, and never deregisters.
+enum { MAX_GRAPHS = 100000 };
+#define MAX_STATEFUL_KERNEL_BYTES (1024 * PD_MIB)
+
+typedef struct graph {
+  pd_table_entry entry;
+  pd_link recency;
+  pd_plan *plan;
+  char handle[];
+} graph;
+
+static pd_status *fill_in(pd_session *session, const pd_session_spec *spec) {
+  pd_runtime *runtime = session->runtime;
+  const char *job = runtime->job;
+  if (spec->cluster) {
+    PD_TRY(pd_job_name_check(pd_bytes_of(spec->job)));
+    PD_REQUIRE(spec->task >= 0 && spec->replica >= 0, "a task's index cannot be negative");
+    session->own_cluster = *spec->cluster;
+    *spec->cluster = (pd_cluster){0};
+    session->cluster = &session->own_cluster;
+    job = spec->job;
+    session->replica = spec->replica;
+    session->task = spec->task;
+  }
+  if (spec->isolated) {
+    PD_TRY(pd_store_new(&session->own_store));
+    session->store = session->own_store;
+  }
+  char *prefix = pd_format("/job:%s/replica:%d/task:%d/device:CPU:", job, session->replica, session->task);
+  if (!prefix) return pd_out_of_memory();
+  session->device_prefix = (pd_bytes){pd_arena_copy(&session->texts, pd_bytes_of(prefix)), strlen(prefix)};
+  pd_free(prefix);
+  session->job = pd_arena_copy(&session->texts, pd_bytes_of(job));
+  session->handle = pd_arena_copy(&session->texts, pd_bytes_of(spec->handle));
+  session->master_task = pd_arena_copy(&session->texts, pd_bytes_of(spec->master_task ? spec->master_task : ""));
+  return session->device_prefix.data && session->job && session->handle && session->master_task ? NULL : pd_out_of_memory();
+}
+
+pd_status *pd_session_new(pd_runtime *runtime, const pd_session_spec *spec, pd_session **out_session) {
+  pd_session *session = pd_malloc(sizeof *session);
+  if (!session) return pd_out_of_memory();
+  *session = (pd_session){.runtime = runtime, .task = runtime->task, .master_incarnation = spec->master_incarnation,
+                          .cluster = runtime->cluster, .store = runtime->store, .refs = 1, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_kernel_cache_init(&session->stateful_kernels, MAX_STATEFUL_KERNEL_BYTES, false);
+  pd_status *status = fill_in(session, spec);
+  if (status) {
+    pd_session_release(session);
+    return status;
+  }
+  *out_session = session;
+  return NULL;
+}
+
+static void free_graph(graph *own) {
+  if (own) pd_plan_release(own->plan);
+  pd_free(own);
+}
+
+void pd_session_close(pd_session *session) {
+  pthread_mutex_lock(&session->mutex);
+  session->closed = true;
+  pd_table_entry *entry = pd_table_drain(&session->graphs);
+  session->graphs_by_recency = (pd_list){0};
+  pthread_mutex_unlock(&session->mutex);
+  for (pd_table_entry *next; entry; entry = next) {
+    next = entry->next;
+    free_graph(PD_CONTAINER_OF(entry, graph, entry));
+  }
+}
+
+void pd_session_release(pd_session *session) {
+  if (!session || atomic_fetch_sub(&session->refs, 1) != 1) return;
+  pd_session_close(session);
+  pd_kernel_cache_destroy(&session->stateful_kernels);
+  pd_store_free(session->own_store);
+  pd_cluster_clear(&session->own_cluster);
+  pd_arena_clear(&session->texts);
+  pthread_mutex_destroy(&session->mutex);
+  pd_free(session);
+}
+
+// ---- Devices ----
+
+bool pd_session_is_local(const pd_session *session, const pd_device_name *name) {
+  return pd_device_name_is_on(name, session->job, session->replica, session->task);
+}
+
+pd_status *pd_session_find_device(const pd_session *session, pd_bytes name, int *out_device) {
+  int count = session->runtime->device_count;
+  pd_bytes rest = name;
+  uint64_t ordinal;
+  if (pd_text_skip(&rest, session->device_prefix.data) && pd_text_to_number(rest, (uint64_t)count - 1, &ordinal)) {
+    *out_device = (int)ordinal;
+    return NULL;
+  }
+  pd_device_name parsed;
+  PD_TRY(pd_device_name_parse(name, &parsed));
+  // TensorFlow's coordinator takes the words "unknown device" for a failed ps, so they are avoided here.
+  PD_REQUIRE(pd_session_is_local(session, &parsed) && (!parsed.type.size || pd_bytes_is(parsed.type, "CPU")) && parsed.ordinal < count,
+             "this task has no device '%.*s': its devices are %s0 to CPU:%d", PD_BYTES_ARGS(name),
+             session->device_prefix.data, count - 1);
+  *out_device = PD_MAX(parsed.ordinal, 0);
+  return NULL;
+}
+
+// ---- Graphs ----
+
+static graph *find_locked(pd_session *session, pd_bytes handle) {
+  PD_TABLE_EACH_MATCH(entry, &session->graphs, pd_hash(handle, 0)) {
+    graph *own = PD_CONTAINER_OF(entry, graph, entry);
+    if (pd_bytes_is(handle, own->handle)) return own;
+  }
+  return NULL;
+}
+
+static graph *unlist_locked(pd_session *session, graph *own) {
+  if (!own) return NULL;
+  pd_table_remove(&session->graphs, &own->entry);
+  pd_list_remove(&session->graphs_by_recency, &own->recency);
+  return own;
+}
+
+pd_status *pd_session_add_graph(pd_session *session, const char *handle, pd_plan *plan) {
+  pd_bytes name = pd_bytes_of(handle);
+  graph *added = pd_malloc(sizeof *added + name.size + 1), *evicted = NULL;
+  if (!added) return pd_out_of_memory();
+  added->plan = pd_plan_retain(plan);
+  memcpy(added->handle, handle, name.size + 1);
+  pthread_mutex_lock(&session->mutex);
+  pd_table_insert(&session->graphs, &added->entry, pd_hash(name, 0));
+  pd_list_append(&session->graphs_by_recency, &added->recency);
+  if (session->graphs.count > MAX_GRAPHS) {
+    evicted = unlist_locked(session, PD_CONTAINER_OF(session->graphs_by_recency.first, graph, recency));
+  }
+  pthread_mutex_unlock(&session->mutex);
+  if (evicted) {
+    pd_log(PD_LOG_WARNING, "session '%s' has %d graphs: dropped the least recently used, %s", session->handle, MAX_GRAPHS, evicted->handle);
+  }
+  free_graph(evicted);
+  return NULL;
+}
+
+pd_plan *pd_session_find_graph(pd_session *session, pd_bytes handle) {
+  pthread_mutex_lock(&session->mutex);
+  graph *own = find_locked(session, handle);
+  if (own) pd_list_move_to_end(&session->graphs_by_recency, &own->recency);
+  pd_plan *plan = own ? pd_plan_retain(own->plan) : NULL;
+  pthread_mutex_unlock(&session->mutex);
+  return plan;
+}
+
+bool pd_session_remove_graph(pd_session *session, pd_bytes handle) {
+  pthread_mutex_lock(&session->mutex);
+  graph *own = unlist_locked(session, find_locked(session, handle));
+  pthread_mutex_unlock(&session->mutex);
+  bool found = own != NULL;
+  free_graph(own);
+  return found;
+}

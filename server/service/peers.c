@@ -1,0 +1,231 @@
+#include "server/service/peers.h"
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "common/base/system.h"
+#include "common/base/table.h"
+#include "common/rpc/client.h"
+#include "common/wire/message.h"
+#include "server/service/worker_codec.h"
+#include "tensorflow/worker.pb-c.h"
+
+#define FIRST_REPORT (2 * PD_SECOND)
+#define NEXT_REPORT (60 * PD_SECOND)
+#define UNUSED_LIMIT (600 * PD_SECOND)  // sessions can name any number of addresses
+#define SIDE_CALL_TIMEOUT (3 * PD_SECOND)
+
+// The mutex of pd_peers guards all that changes.
+typedef struct peer {
+  pd_table_entry entry;
+  pd_peers *peers;
+  char *address, *name;
+  pd_rpc_channel *channel;
+  int calls;  // in flight; it is not freed meanwhile
+  bool used;  // since the last check
+  int64_t last_used;
+  int64_t unreachable_since, next_report;  // 0 while it is connected, or nothing waits for it
+  bool reported;
+  struct peer *next_to_probe;  // for pd_peers_check
+} peer;
+
+struct pd_peers {
+  pd_transport transport;
+  pd_rpc *rpc;
+  pd_cancel closing;
+  pthread_mutex_t mutex;
+  pthread_cond_t call_ended;
+  pd_table by_address;
+};
+
+typedef struct tensor_call {
+  peer *peer;
+  pd_remote_receive *receive;
+  int64_t request_id;
+} tensor_call;
+
+static peer *peer_of(pd_table_entry *entry) {
+  return PD_CONTAINER_OF(entry, peer, entry);
+}
+
+static void free_peer(peer *own) {
+  pd_rpc_channel_free(own->channel);
+  pd_free(own->address);
+  pd_free(own->name);
+  pd_free(own);
+}
+
+static pd_status *find_or_add_locked(pd_peers *peers, const pd_cluster_task *task, peer **out_peer) {
+  uint64_t hash = pd_hash(pd_bytes_of(task->address), 0);
+  PD_TABLE_EACH_MATCH(entry, &peers->by_address, hash) {
+    *out_peer = peer_of(entry);
+    if (strcmp((*out_peer)->address, task->address) == 0) return NULL;
+  }
+  peer *own = pd_malloc(sizeof *own);
+  if (!own) return pd_out_of_memory();
+  *own = (peer){.peers = peers, .address = pd_strdup(pd_bytes_of(task->address)), .name = pd_format("/job:%s/task:%d", task->job, task->index)};
+  pd_status *status = own->address && own->name ? pd_rpc_channel_new(peers->rpc, task->address, &own->channel) : pd_out_of_memory();
+  if (status) {
+    free_peer(own);
+    return status;
+  }
+  pd_table_insert(&peers->by_address, &own->entry, hash);
+  *out_peer = own;
+  return NULL;
+}
+
+static void end_call(peer *own) {
+  pd_peers *peers = own->peers;
+  pthread_mutex_lock(&peers->mutex);
+  if (--own->calls == 0) pthread_cond_broadcast(&peers->call_ended);
+  pthread_mutex_unlock(&peers->mutex);
+}
+
+// For calls that no step waits for. The caller has counted it; `done` ends it, and is always called.
+static void start_side_call(peer *own, const char *path, pd_writer *request, pd_rpc_done_fn *done) {
+  pd_rpc_options options = {.path = path, .timeout = SIDE_CALL_TIMEOUT, .cancel = &own->peers->closing};
+  pd_status *status = pd_rpc_send(own->channel, &options, request, done, own);
+  if (status) done(own, status, (pd_reader){0});
+}
+
+// ---- Receiving ----
+
+// A lost acknowledgement only leaves the peer's copy until the step is cleaned up.
+static void on_acknowledged(void *context, pd_status *status, PD_UNUSED pd_reader reply) {
+  pd_status_release(status);
+  end_call(context);
+}
+
+static void acknowledge(peer *own, int64_t request_id) {
+  Tensorflow__MarkRecvFinishedRequest message = TENSORFLOW__MARK_RECV_FINISHED_REQUEST__INIT;
+  message.request_id = request_id;
+  pd_writer request = {0};
+  pd_write_message(&request, &message.base);
+  start_side_call(own, PD_WORKER_METHOD("MarkRecvFinished"), &request, on_acknowledged);
+}
+
+static void on_tensor(void *context, pd_status *status, pd_reader reply) {
+  tensor_call call = *(tensor_call *)context;
+  pd_free(context);
+  pd_tensor *tensor = NULL;
+  bool require_ack = false;
+  if (!status) status = pd_read_recv_tensor_response(reply, &tensor, &require_ack);
+  if (pd_status_code(status) == PD_UNAVAILABLE && status != pd_cancel_reason(call.receive->cancel)) {
+    status = pd_status_prefix(status, "receiving from %s at %s", call.peer->name, call.peer->address);
+  }
+  call.receive->done(call.receive, status, tensor);
+  if (require_ack) {
+    acknowledge(call.peer, call.request_id);
+  } else {
+    end_call(call.peer);
+  }
+}
+
+static pd_status *receive_tensor(pd_transport *transport, pd_remote_receive *receive) {
+  pd_peers *peers = PD_CONTAINER_OF(transport, pd_peers, transport);
+  peer *own = NULL;
+  pthread_mutex_lock(&peers->mutex);
+  pd_status *status = find_or_add_locked(peers, receive->from, &own);
+  if (!status) {
+    own->calls++;
+    own->used = true;
+  }
+  pthread_mutex_unlock(&peers->mutex);
+  if (status) return status;
+
+  tensor_call *call = pd_malloc(sizeof *call);
+  if (call) {
+    *call = (tensor_call){own, receive, (int64_t)pd_random_id()};
+    pd_writer request = {0};
+    pd_write_recv_tensor_request(&request, &(pd_recv_tensor_request){receive->step_id, call->request_id, receive->key});
+    pd_rpc_options options = {.path = PD_WORKER_METHOD("RecvTensor"), .wait_for_connection = true, .cancel = receive->cancel};
+    status = pd_rpc_send(own->channel, &options, &request, on_tensor, call);
+    if (!status) return NULL;
+  }
+  pd_free(call);
+  end_call(own);
+  return status ? status : pd_out_of_memory();
+}
+
+// ---- Watching ----
+
+// A call that waits for the connection never learns why there is none. This one does not wait.
+static void on_probed(void *context, pd_status *status, PD_UNUSED pd_reader reply) {
+  peer *own = context;
+  pthread_mutex_lock(&own->peers->mutex);
+  if (status && own->unreachable_since && !pd_cancel_reason(&own->peers->closing)) {
+    pd_log(PD_LOG_WARNING, "peer %s at %s has been unreachable for %d s, and steps are waiting for it: %s", own->name,
+           own->address, (int)((pd_now() - own->unreachable_since) / PD_SECOND), pd_status_message(status));
+    own->reported = true;
+  }
+  pthread_mutex_unlock(&own->peers->mutex);
+  pd_status_release(status);
+  end_call(own);
+}
+
+static bool needs_probe_locked(peer *own, int64_t now) {
+  bool wanted = own->used || own->calls, connected = wanted && pd_rpc_channel_is_connected(own->channel);
+  own->used = false;
+  if (wanted) own->last_used = now;
+  if (connected && own->reported) pd_log(PD_LOG_INFO, "peer %s at %s is reachable", own->name, own->address);
+  if (connected) own->reported = false;
+  if (connected || !wanted) {
+    own->unreachable_since = 0;
+    return false;
+  }
+  if (!own->unreachable_since) {
+    own->unreachable_since = now;
+    own->next_report = now + FIRST_REPORT;
+  }
+  if (now < own->next_report) return false;
+  own->next_report = now + NEXT_REPORT;
+  return true;
+}
+
+void pd_peers_check(pd_peers *peers) {
+  int64_t now = pd_now();
+  peer *to_probe = NULL;
+  pthread_mutex_lock(&peers->mutex);
+  for (pd_table_entry *next, *entry = pd_table_next(&peers->by_address, NULL); entry; entry = next) {
+    next = pd_table_next(&peers->by_address, entry);
+    peer *own = peer_of(entry);
+    if (needs_probe_locked(own, now)) {
+      own->calls++;
+      own->next_to_probe = to_probe;
+      to_probe = own;
+    } else if (now - own->last_used > UNUSED_LIMIT) {
+      pd_table_remove(&peers->by_address, entry);
+      free_peer(own);
+    }
+  }
+  pthread_mutex_unlock(&peers->mutex);
+  for (peer *next; to_probe; to_probe = next) {
+    next = to_probe->next_to_probe;
+    start_side_call(to_probe, PD_WORKER_METHOD("GetStatus"), &(pd_writer){0}, on_probed);
+  }
+}
+
+pd_status *pd_peers_new(pd_rpc *rpc, pd_peers **out_peers) {
+  pd_peers *peers = *out_peers = pd_malloc(sizeof *peers);
+  if (!peers) return pd_out_of_memory();
+  *peers = (pd_peers){.transport = {receive_tensor}, .rpc = rpc, .mutex = PTHREAD_MUTEX_INITIALIZER, .call_ended = PTHREAD_COND_INITIALIZER};
+  pd_cancel_init(&peers->closing);
+  return NULL;
+}
+
+void pd_peers_free(pd_peers *peers) {
+  if (!peers) return;
+  pd_cancel_fire(&peers->closing, pd_error(PD_CANCELLED, "shutting down"));
+  pthread_mutex_lock(&peers->mutex);
+  for (pd_table_entry *next, *entry = pd_table_drain(&peers->by_address); entry; entry = next) {
+    next = entry->next;
+    while (peer_of(entry)->calls) pthread_cond_wait(&peers->call_ended, &peers->mutex);
+    free_peer(peer_of(entry));
+  }
+  pthread_mutex_unlock(&peers->mutex);
+  pd_cancel_destroy(&peers->closing);
+  pd_free(peers);
+}
+
+pd_transport *pd_peers_transport(pd_peers *peers) {
+  return &peers->transport;
+}

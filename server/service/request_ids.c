@@ -1,0 +1,33 @@
+#include "server/service/request_ids.h"
+
+#include <inttypes.h>
+
+#include "common/base/table.h"
+
+void pd_request_ids_init(pd_request_ids *seen) {
+  memset(seen, 0, sizeof *seen);
+  pthread_mutex_init(&seen->mutex, NULL);
+}
+
+// The link that leads to `id`, or else the end of its chain.
+static uint32_t *link_to(pd_request_ids *seen, int64_t id) {
+  uint32_t *link = &seen->buckets[pd_hash_number((uint64_t)id) % PD_REQUEST_BUCKETS];
+  while (*link && seen->ids[*link - 1] != id) link = &seen->next[*link - 1];
+  return link;
+}
+
+pd_status *pd_request_ids_note(pd_request_ids *seen, int64_t id, const char *method) {
+  if (!id) return NULL;
+  pthread_mutex_lock(&seen->mutex);
+  bool repeated = *link_to(seen, id) != 0;
+  if (!repeated) {
+    uint32_t position = seen->oldest;
+    seen->oldest = (position + 1) % PD_REMEMBERED_REQUESTS;
+    if (seen->ids[position]) *link_to(seen, seen->ids[position]) = seen->next[position];
+    *link_to(seen, id) = position + 1;
+    seen->ids[position] = id;
+    seen->next[position] = 0;
+  }
+  pthread_mutex_unlock(&seen->mutex);
+  return repeated ? pd_error(PD_ABORTED, "The same %s request was received twice: request_id %" PRId64, method, id) : NULL;
+}

@@ -1,0 +1,281 @@
+// RunGraph. A call puts its feeds into the step's rendezvous, starts the graph and waits for its fetches.
+//
+// The calls of a partial run share one execution: the first starts it, each waits for its own fetches only,
+// and the last also waits for the end. An ordinary call is both the first and the last.
+#include <inttypes.h>
+
+#include "common/base/alloc.h"
+#include "server/runtime/executor.h"
+#include "server/service/worker_codec.h"
+#include "server/service/worker_service.h"
+
+// A client finishes or cleans up each of its partial runs, so only a broken one reaches this.
+enum { MAX_PARTIAL_RUNS = 10000 };
+
+typedef struct execution {
+  atomic_int refs;  // its calls, the run, and the table of partial runs
+  pd_table_entry entry;
+  pd_session *session;
+  pd_plan *plan;
+  pd_step *step;      // held for as long as the execution
+  pd_status *status;  // of the run; set before `ended` fires
+  pd_cancel ended;    // its reason is the run's error, or else pd_would_block(): a fetch would wait for ever
+} execution;
+
+typedef struct run_call run_call;
+
+typedef struct fetch {
+  pd_waiter waiter;
+  run_call *call;
+  pd_status *status;
+  pd_tensor *tensor;
+} fetch;
+
+// In the call's arena.
+struct run_call {
+  pd_rpc_call *rpc;
+  pd_run_graph_request request;
+  pd_tensor **feeds;
+  fetch *fetches;
+  execution *execution;
+  bool waits_for_end;
+  atomic_size_t awaited;  // fetches, the end, and the handler itself
+  pd_cancel_hook on_cancel, on_end;
+};
+
+// ---- Executions ----
+
+static void release_execution(execution *own) {
+  if (!own || atomic_fetch_sub(&own->refs, 1) != 1) return;
+  if (own->step) pd_step_release(own->step);
+  pd_plan_release(own->plan);
+  pd_session_release(own->session);
+  pd_status_release(own->status);
+  pd_cancel_destroy(&own->ended);
+  pd_free(own);
+}
+
+static void on_run_done(void *context, pd_status *status) {
+  execution *own = context;
+  own->status = status;
+  pd_step_end_run(own->step);
+  pd_cancel_fire(&own->ended, status ? pd_status_retain(status) : pd_would_block());
+  release_execution(own);
+}
+
+static pd_status *new_execution(pd_runtime *runtime, const pd_run_graph_request *request, execution **out_execution) {
+  execution *own = *out_execution = pd_calloc(1, sizeof *own);
+  if (!own) return pd_out_of_memory();
+  own->refs = 1;
+  pd_cancel_init(&own->ended);
+  PD_TRY(pd_runtime_find_session(runtime, request->session_handle, &own->session));
+  own->plan = pd_session_find_graph(own->session, request->graph_handle);
+  return own->plan ? NULL : pd_unknown_graph(request->graph_handle);
+}
+
+// ---- Partial runs ----
+
+static execution *find_partial_locked(pd_worker_service *service, int64_t step_id) {
+  pd_table_entry *entry = pd_table_find(&service->partial_runs, pd_hash_number((uint64_t)step_id));
+  return entry ? PD_CONTAINER_OF(entry, execution, entry) : NULL;
+}
+
+static void abandon(execution *own) {
+  if (!own) return;
+  if (!pd_cancel_reason(&own->ended)) pd_step_fail(own->step, pd_error(PD_CANCELLED, "the partial run was abandoned"));
+  release_execution(own);
+}
+
+void pd_abandon_partial_run(pd_worker_service *service, int64_t step_id) {
+  pthread_mutex_lock(&service->mutex);
+  execution *own = find_partial_locked(service, step_id);
+  if (own) pd_table_remove(&service->partial_runs, &own->entry);
+  pthread_mutex_unlock(&service->mutex);
+  abandon(own);
+}
+
+void pd_abandon_partial_runs(pd_worker_service *service, bool all) {
+  pd_table_entry *removed = NULL;
+  pthread_mutex_lock(&service->mutex);
+  for (pd_table_entry *next, *entry = pd_table_next(&service->partial_runs, NULL); entry; entry = next) {
+    next = pd_table_next(&service->partial_runs, entry);
+    if (!all && !PD_CONTAINER_OF(entry, execution, entry)->session->closed) continue;
+    pd_table_remove(&service->partial_runs, entry);
+    entry->next = removed;
+    removed = entry;
+  }
+  pthread_mutex_unlock(&service->mutex);
+  for (pd_table_entry *next; removed; removed = next) {
+    next = removed->next;
+    abandon(PD_CONTAINER_OF(removed, execution, entry));
+  }
+}
+
+// Gives the call the execution that its step already has, or makes the call's own that execution.
+static pd_status *join_partial_locked(pd_worker_service *service, run_call *call, execution **out_unused) {
+  const pd_run_graph_request *request = &call->request;
+  execution *earlier = find_partial_locked(service, request->step_id), *own = call->execution;
+  if (earlier) {
+    PD_REQUIRE(earlier->plan == own->plan, "step %" PRId64 " is a partial run of another graph", request->step_id);
+    *out_unused = own;
+    call->execution = earlier;
+    if (request->is_last_partial_run) {
+      pd_table_remove(&service->partial_runs, &earlier->entry);
+    } else {
+      atomic_fetch_add(&earlier->refs, 1);
+    }
+    return NULL;
+  }
+  if (service->partial_runs.count >= MAX_PARTIAL_RUNS) {
+    return pd_error(PD_RESOURCE_EXHAUSTED, "%d partial runs are unfinished, which is the limit", MAX_PARTIAL_RUNS);
+  }
+  PD_TRY(pd_step_begin_run(&service->runtime->steps, request->step_id, &own->step));
+  if (request->is_last_partial_run) return NULL;
+  atomic_fetch_add(&own->refs, 1);
+  pd_table_insert(&service->partial_runs, &own->entry, pd_hash_number((uint64_t)request->step_id));
+  return NULL;
+}
+
+static pd_status *join_step(pd_worker_service *service, run_call *call, bool *out_is_first) {
+  *out_is_first = true;
+  if (!call->request.is_partial) return pd_step_begin_run(&service->runtime->steps, call->request.step_id, &call->execution->step);
+  execution *unused = NULL;
+  pthread_mutex_lock(&service->mutex);
+  pd_status *status = join_partial_locked(service, call, &unused);
+  pthread_mutex_unlock(&service->mutex);
+  *out_is_first = unused == NULL;
+  release_execution(unused);
+  return status;
+}
+
+// ---- Answering ----
+
+// Consumes `status`.
+static void answer(run_call *call, pd_status *status) {
+  const pd_run_graph_request *request = &call->request;
+  pd_writer reply = {0};
+  for (size_t i = 0; call->feeds && i < request->feed_count; i++) pd_tensor_release(call->feeds[i]);
+  for (size_t i = 0; call->fetches && i < request->fetch_count; i++) {
+    if (!status) pd_write_fetched(&reply, request->fetch_keys[i], call->fetches[i].tensor);
+    pd_tensor_release(call->fetches[i].tensor);
+    pd_status_release(call->fetches[i].status);
+  }
+  release_execution(call->execution);
+  if (status && request->store_errors_in_response_body) {
+    pd_write_run_error(&reply, status);
+    pd_status_release(status);
+    status = NULL;
+  }
+  pd_rpc_answer(call->rpc, status, &reply);
+}
+
+static pd_status *outcome(const run_call *call) {
+  if (call->waits_for_end && call->execution->status) return pd_status_retain(call->execution->status);
+  for (size_t i = 0; i < call->request.fetch_count; i++) {
+    const fetch *own = &call->fetches[i];
+    pd_bytes key = call->request.fetch_keys[i];
+    PD_REQUIRE(own->status != pd_would_block(), "the graph finished without sending %.*s", PD_BYTES_ARGS(key));
+    if (own->status) return pd_status_retain(own->status);
+    if (!own->tensor) return pd_error(PD_INTERNAL, "The tensor returned for %.*s was not valid: it is on a branch that was not taken", PD_BYTES_ARGS(key));
+  }
+  return NULL;
+}
+
+static void stop_awaiting_one(run_call *call) {
+  if (atomic_fetch_sub(&call->awaited, 1) != 1) return;
+  pd_cancel_remove(pd_rpc_cancel(call->rpc), &call->on_cancel);
+  answer(call, outcome(call));
+}
+
+static void on_fetched(pd_waiter *waiter, pd_status *status, pd_tensor *tensor) {
+  fetch *own = PD_CONTAINER_OF(waiter, fetch, waiter);
+  own->status = status;
+  own->tensor = tensor;
+  stop_awaiting_one(own->call);
+}
+
+static void on_end(pd_cancel_hook *hook, PD_UNUSED pd_status *reason) {
+  stop_awaiting_one(PD_CONTAINER_OF(hook, run_call, on_end));
+}
+
+static void on_cancel(pd_cancel_hook *hook, pd_status *reason) {
+  pd_step_fail(PD_CONTAINER_OF(hook, run_call, on_cancel)->execution->step, pd_status_retain(reason));
+}
+
+// ---- Starting ----
+
+static bool is_fed(const pd_run_graph_request *request, pd_bytes key) {
+  for (size_t i = 0; i < request->feed_count; i++) {
+    if (pd_bytes_equal(request->feeds[i].name, key)) return true;
+  }
+  return false;
+}
+
+// Everything that can be refused is refused here, before the step is touched.
+static pd_status *prepare(pd_worker_service *service, run_call *call) {
+  pd_run_graph_request *request = &call->request;
+  pd_arena *arena = pd_rpc_arena(call->rpc);
+  PD_TRY(pd_read_run_graph_request(pd_rpc_request(call->rpc), arena, request));
+  PD_TRY(pd_request_ids_note(&service->request_ids, request->request_id, "RunGraph"));
+  PD_TRY(new_execution(service->runtime, request, &call->execution));
+  call->feeds = pd_arena_alloc(arena, request->feed_count, sizeof(pd_tensor *));
+  call->fetches = pd_arena_alloc(arena, request->fetch_count, sizeof *call->fetches);
+  if (!call->feeds || !call->fetches) return pd_out_of_memory();
+  pd_bytes device;
+  uint64_t incarnation;
+  for (size_t i = 0; i < request->fetch_count; i++) {
+    pd_bytes key = request->fetch_keys[i];
+    if (pd_plan_sends(call->execution->plan, pd_key_of(key)) || is_fed(request, key)) continue;
+    PD_TRY(pd_key_parse(key, &device, &incarnation));
+    return pd_error(PD_NOT_FOUND, "no node of the graph sends %.*s", PD_BYTES_ARGS(key));
+  }
+  for (size_t i = 0; i < request->feed_count; i++) {
+    const pd_named_tensor *feed = &request->feeds[i];
+    PD_TRY(pd_key_parse(feed->name, &device, &incarnation));
+    pd_status *status = pd_tensor_decode(feed->proto, &call->feeds[i]);
+    if (status) return pd_status_prefix(status, "the feed %.*s", PD_BYTES_ARGS(feed->name));
+  }
+  return NULL;
+}
+
+static void start(run_call *call, bool is_first) {
+  const pd_run_graph_request *request = &call->request;
+  execution *own = call->execution;
+  pd_rendezvous *rendezvous = &own->step->rendezvous;
+  call->waits_for_end = !request->is_partial || request->is_last_partial_run;
+  call->awaited = request->fetch_count + call->waits_for_end + 1;
+  pd_cancel_add_or_run(pd_rpc_cancel(call->rpc), &call->on_cancel, on_cancel);
+  for (size_t i = 0; i < request->feed_count; i++) {
+    pd_status *status = pd_rendezvous_send(rendezvous, pd_key_of(request->feeds[i].name), call->feeds[i]);
+    call->feeds[i] = NULL;
+    if (status) pd_step_fail(own->step, status);
+  }
+  pd_rpc_drop_request(call->rpc);
+  for (size_t i = 0; i < request->fetch_count; i++) {
+    call->fetches[i].call = call;
+    pd_rendezvous_receive(rendezvous, pd_key_of(request->fetch_keys[i]), &own->ended, &call->fetches[i].waiter, on_fetched);
+  }
+  if (call->waits_for_end) pd_cancel_add_or_run(&own->ended, &call->on_end, on_end);
+  if (is_first) {
+    atomic_fetch_add(&own->refs, 1);
+    pd_run_start(&(pd_run_options){.plan = own->plan, .session = own->session, .step = own->step, .done = on_run_done, .context = own});
+  }
+  stop_awaiting_one(call);
+}
+
+void pd_handle_run_graph(void *service, pd_rpc_call *call) {
+  run_call *own = pd_arena_alloc(pd_rpc_arena(call), 1, sizeof *own);
+  if (!own) {
+    pd_rpc_answer(call, pd_out_of_memory(), NULL);
+    return;
+  }
+  own->rpc = call;
+  bool is_first = false;
+  pd_status *status = prepare(service, own);
+  if (!status) status = join_step(service, own, &is_first);
+  if (status) {
+    answer(own, status);
+  } else {
+    start(own, is_first);
+  }
+}

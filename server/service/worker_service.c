@@ -1,0 +1,228 @@
+#include "server/service/worker_service.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "common/base/alloc.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
+#include "common/wire/message.h"
+#include "server/service/worker_codec.h"
+#include "tensorflow/worker.pb-c.h"
+
+// What TensorFlow reports for every CPU device. Nothing enforces it.
+#define REPORTED_MEMORY_LIMIT ((int64_t)256 << 20)
+
+// A method whose messages are protobuf-c's.
+typedef pd_status *method_fn(pd_worker_service *service, const void *request, pd_writer *reply);
+
+static void serve(pd_worker_service *service, pd_rpc_call *call, const ProtobufCMessageDescriptor *type, method_fn *method) {
+  const void *request = NULL;
+  pd_writer reply = {0};
+  pd_arena arena = {0};
+  pd_status *status = pd_message_parse(type, pd_rpc_request(call), &arena, &request);
+  pd_rpc_drop_request(call);
+  if (!status) status = method(service, request, &reply);
+  pd_arena_clear(&arena);
+  pd_rpc_answer(call, status, &reply);
+}
+
+typedef struct deferred_call {
+  pd_task task;
+  pd_worker_service *service;
+  pd_rpc_call *call;
+  const ProtobufCMessageDescriptor *type;
+  method_fn *method;
+} deferred_call;
+
+static void serve_deferred(pd_task *task) {
+  const deferred_call *own = PD_CONTAINER_OF(task, deferred_call, task);
+  serve(own->service, own->call, own->type, own->method);
+}
+
+// For methods that compile or free graphs and variables, which can take long.
+static void serve_on_pool(pd_worker_service *service, pd_rpc_call *call, const ProtobufCMessageDescriptor *type, method_fn *method) {
+  deferred_call *own = pd_arena_alloc(pd_rpc_arena(call), 1, sizeof *own);
+  if (!own) {
+    pd_rpc_answer(call, pd_out_of_memory(), NULL);
+    return;
+  }
+  *own = (deferred_call){.service = service, .call = call, .type = type, .method = method};
+  pd_pool_submit(service->runtime->pool, &own->task, serve_deferred);
+}
+
+// ---- Devices and sessions ----
+
+static pd_status *get_status(pd_worker_service *service, PD_UNUSED const void *request, pd_writer *reply) {
+  const pd_runtime *runtime = service->runtime;
+  for (int i = 0; i < runtime->device_count; i++) {
+    Tensorflow__Empty locality = TENSORFLOW__EMPTY__INIT;
+    Tensorflow__DeviceAttributes device = TENSORFLOW__DEVICE_ATTRIBUTES__INIT, *devices[] = {&device};
+    device.name = pd_format("%s%d", runtime->default_session->device_prefix.data, i);
+    if (!device.name) return pd_out_of_memory();
+    device.device_type = "CPU";
+    device.memory_limit = REPORTED_MEMORY_LIMIT;
+    device.locality = &locality;
+    device.incarnation = runtime->incarnations[i];
+    device.xla_global_id = -1;
+    // Messages that follow one another are read as one.
+    Tensorflow__GetStatusResponse response = TENSORFLOW__GET_STATUS_RESPONSE__INIT;
+    response.n_device_attributes = 1;
+    response.device_attributes = devices;
+    pd_write_message(reply, &response.base);
+    pd_free(device.name);
+  }
+  return NULL;
+}
+
+static pd_status *read_cluster(const Tensorflow__ClusterDef *proto, pd_cluster *cluster) {
+  for (size_t i = 0; i < proto->n_job; i++) {
+    const Tensorflow__JobDef *job = proto->job[i];
+    for (size_t j = 0; j < job->n_tasks; j++) {
+      PD_TRY(pd_cluster_add(cluster, pd_bytes_of(job->name), job->tasks[j]->key, pd_bytes_of(job->tasks[j]->value)));
+    }
+  }
+  return NULL;
+}
+
+static pd_status *create_session(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+  const Tensorflow__CreateWorkerSessionRequest *request = message;
+  const Tensorflow__ServerDef *server = request->server_def;
+  pd_session_spec spec = {.handle = request->session_handle, .isolated = request->isolate_session_state,
+                          .master_task = request->master_task, .master_incarnation = request->master_incarnation};
+  pd_cluster cluster = {0};
+  pd_status *status = NULL;
+  if (server && server->cluster && server->cluster->n_job) {
+    status = read_cluster(server->cluster, &cluster);
+    spec.cluster = &cluster;
+    spec.job = server->job_name;
+    spec.replica = server->replica;
+    spec.task = server->task_index;
+  }
+  if (!status) status = pd_runtime_create_session(service->runtime, &spec);
+  pd_cluster_clear(&cluster);
+  pd_abandon_partial_runs(service, false);
+  return status;
+}
+
+static pd_status *delete_session(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+  const Tensorflow__DeleteWorkerSessionRequest *request = message;
+  pd_runtime_delete_session(service->runtime, pd_bytes_of(request->session_handle));
+  pd_abandon_partial_runs(service, false);
+  return NULL;
+}
+
+// ---- Graphs ----
+
+static pd_status *find_session(pd_worker_service *service, bool created, const char *handle, pd_session **out_session) {
+  return pd_runtime_find_session(service->runtime, pd_bytes_of(created ? handle : ""), out_session);
+}
+
+static pd_status *register_graph(pd_worker_service *service, const void *message, pd_writer *reply) {
+  const Tensorflow__RegisterGraphRequest *request = message;
+  static const Tensorflow__GraphDef empty = TENSORFLOW__GRAPH_DEF__INIT;
+  pd_session *session;
+  PD_TRY(find_session(service, request->create_worker_session_called, request->session_handle, &session));
+  // Random, not counted, so that a handle from before a restart cannot name another graph.
+  char handle[17];
+  snprintf(handle, sizeof handle, "%016" PRIx64, pd_random_id());
+  pd_plan *plan = NULL;
+  pd_status *status = pd_plan_compile(session, request->graph_def ? request->graph_def : &empty, &plan);
+  if (!status) status = pd_session_add_graph(session, handle, plan);
+  pd_plan_release(plan);
+  pd_session_release(session);
+  Tensorflow__RegisterGraphResponse response = TENSORFLOW__REGISTER_GRAPH_RESPONSE__INIT;
+  response.graph_handle = handle;
+  pd_write_message(reply, &response.base);
+  return status;
+}
+
+static pd_status *deregister_graph(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+  const Tensorflow__DeregisterGraphRequest *request = message;
+  pd_session *session;
+  PD_TRY(find_session(service, request->create_worker_session_called, request->session_handle, &session));
+  bool found = pd_session_remove_graph(session, pd_bytes_of(request->graph_handle));
+  pd_session_release(session);
+  return found ? NULL : pd_unknown_graph(pd_bytes_of(request->graph_handle));
+}
+
+pd_status *pd_unknown_graph(pd_bytes handle) {
+  return pd_error(PD_ABORTED, "Graph handle is not found: %.*s. It was deregistered, or this task has restarted", PD_BYTES_ARGS(handle));
+}
+
+// ---- Clean-up ----
+
+static pd_status *clean_up_step(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+  const Tensorflow__CleanupGraphRequest *request = message;
+  pd_steps_clean_up(&service->runtime->steps, request->step_id);
+  pd_abandon_partial_run(service, request->step_id);
+  return NULL;
+}
+
+static pd_status *clean_up_containers(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+  const Tensorflow__CleanupAllRequest *request = message;
+  pd_runtime *runtime = service->runtime;
+  if (!request->n_container) pd_store_clear_container(runtime->store, pd_bytes_of(runtime->job));
+  for (size_t i = 0; i < request->n_container; i++) pd_store_clear_container(runtime->store, pd_bytes_of(request->container[i]));
+  return NULL;
+}
+
+// The acknowledgement frees a cached RecvTensor reply. paramd caches none and never asks for one.
+static pd_status *mark_received(PD_UNUSED pd_worker_service *service, PD_UNUSED const void *message, PD_UNUSED pd_writer *reply) {
+  return NULL;
+}
+
+// ---- The service ----
+
+#define HANDLER(method, how, request_type) \
+  static void handle_##method(void *service, pd_rpc_call *call) { \
+    how(service, call, &tensorflow__##request_type##__descriptor, method); \
+  }
+
+HANDLER(get_status, serve, empty)
+HANDLER(create_session, serve_on_pool, create_worker_session_request)
+HANDLER(delete_session, serve_on_pool, delete_worker_session_request)
+HANDLER(register_graph, serve_on_pool, register_graph_request)
+HANDLER(deregister_graph, serve_on_pool, deregister_graph_request)
+HANDLER(clean_up_step, serve, cleanup_graph_request)
+HANDLER(clean_up_containers, serve_on_pool, cleanup_all_request)
+HANDLER(mark_received, serve, mark_recv_finished_request)
+
+static const pd_rpc_method methods[] = {
+    {PD_WORKER_METHOD("GetStatus"), handle_get_status},
+    {PD_WORKER_METHOD("CreateWorkerSession"), handle_create_session},
+    {PD_WORKER_METHOD("DeleteWorkerSession"), handle_delete_session},
+    {PD_WORKER_METHOD("RegisterGraph"), handle_register_graph},
+    {PD_WORKER_METHOD("DeregisterGraph"), handle_deregister_graph},
+    {PD_WORKER_METHOD("RunGraph"), pd_handle_run_graph},
+    {PD_WORKER_METHOD("CleanupGraph"), handle_clean_up_step},
+    {PD_WORKER_METHOD("CleanupAll"), handle_clean_up_containers},
+    {PD_WORKER_METHOD("RecvTensor"), pd_handle_recv_tensor},
+    {PD_WORKER_METHOD("MarkRecvFinished"), handle_mark_received},
+};
+
+pd_status *pd_worker_service_new(pd_runtime *runtime, pd_rpc_server *server, pd_worker_service **out_service) {
+  pd_worker_service *service = *out_service = pd_malloc(sizeof *service);
+  if (!service) return pd_out_of_memory();
+  service->runtime = runtime;
+  service->partial_runs = (pd_table){0};
+  pd_request_ids_init(&service->request_ids);
+  pthread_mutex_init(&service->mutex, NULL);
+  return pd_rpc_server_add(server, methods, PD_COUNT_OF(methods), service);
+}
+
+void pd_worker_service_free(pd_worker_service *service) {
+  if (!service) return;
+  pd_abandon_partial_runs(service, true);
+  pd_table_drain(&service->partial_runs);
+  pd_free(service);
+}
+
+pd_status *pd_refuse_method(pd_bytes path) {
+  pd_bytes rest = path;
+  if (pd_text_skip(&rest, "/tensorflow.MasterService/") || pd_text_skip(&rest, "/tensorflow.grpc.MasterService/")) {
+    return pd_error(PD_UNIMPLEMENTED, "paramd is not a session master: point the session at a TensorFlow worker of the "
+                    "same cluster, as in tf.compat.v1.Session(\"grpc://WORKER_HOST:PORT\")");
+  }
+  return pd_error(PD_UNIMPLEMENTED, "paramd does not serve %.*s", PD_BYTES_ARGS(path));
+}

@@ -1,0 +1,32 @@
+// The door for TensorFlow's graph mode: tensorflow.WorkerService.
+#pragma once
+
+#include "common/rpc/server.h"
+#include "server/runtime/runtime.h"
+#include "server/service/request_ids.h"
+
+typedef struct pd_worker_service {
+  pd_runtime *runtime;
+  pd_request_ids request_ids;
+  pthread_mutex_t mutex;  // guards the next
+  pd_table partial_runs;  // by step id
+} pd_worker_service;
+
+// Adds its methods to `server`. Free the service after the server, also if this fails.
+PD_MUST_USE pd_status *pd_worker_service_new(pd_runtime *runtime, pd_rpc_server *server, pd_worker_service **out_service);
+void pd_worker_service_free(pd_worker_service *service);  // accepts NULL
+
+// Explains a call to a TensorFlow method that paramd does not serve.
+pd_rpc_refuse_fn pd_refuse_method;
+
+// ---- Between the service's own files ----
+
+// ABORTED, on which TensorFlow registers its graphs again.
+PD_NEW_ERROR pd_status *pd_unknown_graph(pd_bytes handle);
+
+void pd_handle_run_graph(void *service, pd_rpc_call *call);
+void pd_handle_recv_tensor(void *service, pd_rpc_call *call);
+
+// End partial runs that no call will finish: that of one step, or those of closed sessions, or all.
+void pd_abandon_partial_run(pd_worker_service *service, int64_t step_id);
+void pd_abandon_partial_runs(pd_worker_service *service, bool all);

@@ -1,0 +1,109 @@
+#include "server/store/store.h"
+
+#include <pthread.h>
+
+#include "common/base/alloc.h"
+
+struct pd_store {
+  pthread_rwlock_t lock;
+  pd_table resources;  // holds a reference to each
+};
+
+pd_status *pd_resource_init(pd_resource *resource, const pd_resource_kind *kind, const pd_resource_key *key) {
+  *resource = (pd_resource){.refs = 1, .kind = kind, .key = *key};
+  resource->key.container.data = pd_strdup(key->container);
+  resource->key.name.data = pd_strdup(key->name);
+  return resource->key.container.data && resource->key.name.data ? NULL : pd_out_of_memory();
+}
+
+void pd_resource_release(void *resource) {
+  pd_resource *own = resource;
+  if (!own || atomic_fetch_sub(&own->refs, 1) != 1) return;
+  pd_free((char *)own->key.container.data);
+  pd_free((char *)own->key.name.data);
+  own->kind->free(own);
+}
+
+pd_status *pd_store_new(pd_store **out_store) {
+  *out_store = pd_malloc(sizeof **out_store);
+  if (!*out_store) return pd_out_of_memory();
+  **out_store = (pd_store){.lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
+  return NULL;
+}
+
+static pd_resource *resource_of(pd_table_entry *entry) {
+  return PD_CONTAINER_OF(entry, pd_resource, entry);
+}
+
+static void release_chain(pd_table_entry *entry) {
+  for (pd_table_entry *next; entry; entry = next) {
+    next = entry->next;
+    pd_resource_release(resource_of(entry));
+  }
+}
+
+void pd_store_free(pd_store *store) {
+  if (!store) return;
+  release_chain(pd_table_drain(&store->resources));
+  pthread_rwlock_destroy(&store->lock);
+  pd_free(store);
+}
+
+static uint64_t hash_key(const pd_resource_key *key) {
+  return pd_hash(key->name, pd_hash(key->container, key->kind_code + (uint64_t)key->device));
+}
+
+static pd_resource *find_locked(pd_store *store, const pd_resource_key *key, uint64_t hash) {
+  PD_TABLE_EACH_MATCH(entry, &store->resources, hash) {
+    const pd_resource_key *other = &resource_of(entry)->key;
+    if (other->kind_code == key->kind_code && other->device == key->device && pd_bytes_equal(other->name, key->name) &&
+        pd_bytes_equal(other->container, key->container)) {
+      return resource_of(entry);
+    }
+  }
+  return NULL;
+}
+
+pd_resource *pd_store_find(pd_store *store, const pd_resource_key *key) {
+  uint64_t hash = hash_key(key);
+  pthread_rwlock_rdlock(&store->lock);
+  pd_resource *found = find_locked(store, key, hash);
+  if (found) pd_resource_retain(found);
+  pthread_rwlock_unlock(&store->lock);
+  return found;
+}
+
+pd_resource *pd_store_add(pd_store *store, pd_resource *resource) {
+  uint64_t hash = hash_key(&resource->key);
+  pthread_rwlock_wrlock(&store->lock);
+  pd_resource *earlier = find_locked(store, &resource->key, hash);
+  if (!earlier) pd_table_insert(&store->resources, &resource->entry, hash);
+  pd_resource_retain(earlier ? earlier : resource);
+  pthread_rwlock_unlock(&store->lock);
+  if (!earlier) return resource;
+  pd_resource_release(resource);
+  return earlier;
+}
+
+bool pd_store_remove(pd_store *store, const pd_resource_key *key) {
+  pthread_rwlock_wrlock(&store->lock);
+  pd_resource *found = find_locked(store, key, hash_key(key));
+  if (found) pd_table_remove(&store->resources, &found->entry);
+  pthread_rwlock_unlock(&store->lock);
+  pd_resource_release(found);
+  return found != NULL;
+}
+
+void pd_store_clear_container(pd_store *store, pd_bytes container) {
+  pd_table_entry *removed = NULL;
+  pthread_rwlock_wrlock(&store->lock);
+  for (pd_table_entry *next, *entry = pd_table_next(&store->resources, NULL); entry; entry = next) {
+    next = pd_table_next(&store->resources, entry);
+    if (!pd_bytes_equal(resource_of(entry)->key.container, container)) continue;
+    pd_table_remove(&store->resources, entry);
+    entry->next = removed;
+    removed = entry;
+  }
+  pthread_rwlock_unlock(&store->lock);
+  release_chain(removed);
+}

@@ -1,0 +1,57 @@
+// Named state that outlives steps: a table of counted resources. Thread-safe.
+//
+// Removing a resource only takes away its name; whoever holds it can go on using it.
+#pragma once
+
+#include <stdatomic.h>
+
+#include "common/base/status.h"
+#include "common/base/table.h"
+
+typedef struct pd_store pd_store;
+typedef struct pd_resource pd_resource;
+
+typedef struct pd_resource_kind {
+  uint64_t code;          // `hash_code` in its handles
+  const char *type_name;  // `maybe_type_name` in its handles
+  void (*free)(pd_resource *resource);
+} pd_resource_kind;
+
+typedef struct pd_resource_key {
+  uint64_t kind_code;
+  int device;
+  pd_bytes container, name;
+} pd_resource_key;
+
+// The first member of every kind of resource.
+struct pd_resource {
+  atomic_int refs;
+  const pd_resource_kind *kind;
+  pd_resource_key key;  // its texts are owned and terminated
+  pd_table_entry entry;
+};
+
+// Starts with one reference. After an error the caller still releases the resource.
+PD_MUST_USE pd_status *pd_resource_init(pd_resource *resource, const pd_resource_kind *kind, const pd_resource_key *key);
+
+static inline void pd_resource_retain(pd_resource *resource) {
+  atomic_fetch_add_explicit(&resource->refs, 1, memory_order_relaxed);
+}
+
+// Takes any kind of resource, or NULL, and fits release callbacks.
+void pd_resource_release(void *resource);
+
+PD_MUST_USE pd_status *pd_store_new(pd_store **out_store);
+void pd_store_free(pd_store *store);  // accepts NULL
+
+// A new reference, or NULL.
+PD_MUST_USE pd_resource *pd_store_find(pd_store *store, const pd_resource_key *key);
+
+// Consumes `resource`, and returns a reference to the one that has its key afterwards: an earlier one wins.
+PD_MUST_USE pd_resource *pd_store_add(pd_store *store, pd_resource *resource);
+
+// Returns whether there was one.
+bool pd_store_remove(pd_store *store, const pd_resource_key *key);
+
+// On every device.
+void pd_store_clear_container(pd_store *store, pd_bytes container);

@@ -1,0 +1,196 @@
+#include "server/store/variable.h"
+
+#include "common/base/alloc.h"
+
+// About 20 us of copying.
+#define MAX_INLINE_COPY (256 * PD_KIB)
+
+static void free_variable(pd_resource *resource) {
+  pd_variable *variable = (pd_variable *)resource;
+  pd_tensor_release(variable->value);
+  pthread_rwlock_destroy(&variable->lock);
+  pthread_mutex_destroy(&variable->pins_mutex);
+  pd_free(variable);
+}
+
+// A ref variable has no handle, so its code only has to differ from the others.
+const pd_resource_kind pd_ref_variable_kind = {1, "ref variable", free_variable};
+const pd_resource_kind pd_resource_variable_kind = {17454915466513971685U, "N10tensorflow3VarE", free_variable};
+
+pd_status *pd_variable_new(const pd_resource_kind *kind, const pd_resource_key *key, pd_dtype dtype, pd_dims declared_shape,
+                           pd_variable **out_variable) {
+  size_t shape_bytes = (size_t)PD_MAX(declared_shape.rank, 0) * sizeof(int64_t);
+  pd_variable *variable = pd_malloc(sizeof *variable + shape_bytes);
+  if (!variable) return pd_out_of_memory();
+  pd_copy(variable + 1, declared_shape.sizes, shape_bytes);
+  *variable = (pd_variable){.dtype = dtype, .declared_shape = {declared_shape.rank, (const int64_t *)(variable + 1)}, .live_ref.variable = variable,
+                            .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
+                            .pins_mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_status *status = pd_resource_init(&variable->resource, kind, key);
+  if (status) {
+    pd_resource_release(variable);
+    return status;
+  }
+  *out_variable = variable;
+  return NULL;
+}
+
+// ---- Refs ----
+
+static void release_pin(void *owner) {
+  pd_variable_ref *pin = owner;
+  pd_variable *variable = pin->variable;
+  pthread_mutex_lock(&variable->pins_mutex);
+  pd_list_remove(&variable->pins, &pin->link);
+  pthread_mutex_unlock(&variable->pins_mutex);
+  pd_tensor_release(pin->frozen);
+  pd_free(pin);
+  pd_resource_release(variable);
+}
+
+pd_status *pd_variable_make_ref(pd_variable *variable, const void *step, pd_tensor **out_tensor) {
+  if (!step) {
+    pd_resource_retain(&variable->resource);
+    return pd_tensor_wrap(PD_VARIABLE_REF, PD_SCALAR, &variable->live_ref, pd_resource_release, variable, out_tensor);
+  }
+  pd_variable_ref *pin = pd_malloc(sizeof *pin);
+  if (!pin) return pd_out_of_memory();
+  *pin = (pd_variable_ref){.variable = variable, .step = step};
+  pd_resource_retain(&variable->resource);
+  pthread_mutex_lock(&variable->pins_mutex);
+  pd_list_append(&variable->pins, &pin->link);
+  pthread_mutex_unlock(&variable->pins_mutex);
+  return pd_tensor_wrap(PD_VARIABLE_REF, PD_SCALAR, pin, release_pin, pin, out_tensor);
+}
+
+// Another step's write needs no such care: nothing orders it after the read, so it may count as before.
+static void freeze_pins(pd_variable *variable, const void *step) {
+  pthread_mutex_lock(&variable->pins_mutex);
+  PD_LIST_EACH(link, &variable->pins) {
+    pd_variable_ref *pin = PD_CONTAINER_OF(link, pd_variable_ref, link);
+    if (pin->step == step && !pin->frozen && variable->value) pin->frozen = pd_tensor_retain(variable->value);
+  }
+  pthread_mutex_unlock(&variable->pins_mutex);
+}
+
+// ---- Reading ----
+
+pd_status *pd_variable_check_initialized(const pd_variable *variable) {
+  if (atomic_load_explicit(&variable->initialized, memory_order_acquire)) return NULL;
+  return pd_error(PD_FAILED_PRECONDITION, "Attempting to use uninitialized value %s", variable->resource.key.name.data);
+}
+
+pd_status *pd_variable_begin_read(pd_variable_ref *ref, bool may_block, const pd_tensor **out_value) {
+  pd_variable *variable = ref->variable;
+  PD_TRY(pd_variable_check_initialized(variable));
+  if ((may_block ? pthread_rwlock_rdlock : pthread_rwlock_tryrdlock)(&variable->lock) != 0) return pd_would_block();
+  *out_value = ref->frozen ? ref->frozen : variable->value;
+  return NULL;
+}
+
+void pd_variable_end_read(pd_variable_ref *ref) {
+  pthread_rwlock_unlock(&ref->variable->lock);
+}
+
+static pd_status *copy_value(const pd_tensor *value, bool may_block, pd_tensor **out_copy) {
+  return may_block || pd_tensor_bytes(value) <= MAX_INLINE_COPY ? pd_tensor_clone(value, out_copy) : pd_would_block();
+}
+
+pd_status *pd_variable_read(pd_variable_ref *ref, bool may_block, pd_tensor **out_value) {
+  const pd_tensor *value;
+  PD_TRY(pd_variable_begin_read(ref, may_block, &value));
+  pd_status *status = NULL;
+  if (ref->variable->copy_on_read && value == ref->variable->value) {
+    status = copy_value(value, may_block, out_value);
+  } else {
+    *out_value = pd_tensor_retain((pd_tensor *)value);
+  }
+  pd_variable_end_read(ref);
+  return status;
+}
+
+pd_status *pd_variable_share_reads(pd_variable *variable, bool may_block) {
+  pd_update update = {.count = 1, .variables = {variable}};
+  PD_TRY(pd_update_lock(&update, may_block));
+  variable->copy_on_read = false;
+  pd_update_unlock(&update);
+  return NULL;
+}
+
+// ---- Writing ----
+
+// The variable with the lowest address above `after`, or NULL.
+static pd_variable *next_in_order(const pd_update *update, const pd_variable *after) {
+  pd_variable *next = NULL;
+  for (int i = 0; i < update->count; i++) {
+    uintptr_t address = (uintptr_t)update->variables[i];
+    if (address > (uintptr_t)after && (!next || address < (uintptr_t)next)) next = update->variables[i];
+  }
+  return next;
+}
+
+static void unlock_before(const pd_update *update, const pd_variable *end) {
+  for (pd_variable *at = next_in_order(update, NULL); at != end; at = next_in_order(update, at)) {
+    pthread_rwlock_unlock(&at->lock);
+  }
+}
+
+pd_status *pd_update_lock(pd_update *update, bool may_block) {
+  for (pd_variable *at = next_in_order(update, NULL); at; at = next_in_order(update, at)) {
+    if ((may_block ? pthread_rwlock_wrlock : pthread_rwlock_trywrlock)(&at->lock) == 0) continue;
+    unlock_before(update, at);
+    return pd_would_block();
+  }
+  return NULL;
+}
+
+void pd_update_unlock(pd_update *update) {
+  unlock_before(update, NULL);
+  for (int i = 0; i < update->count; i++) {
+    pd_tensor_release(update->previous[i]);
+    update->previous[i] = NULL;
+  }
+}
+
+static bool is_repeat(const pd_update *update, int index) {
+  for (int i = 0; i < index; i++) {
+    if (update->variables[i] == update->variables[index]) return true;
+  }
+  return false;
+}
+
+pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block) {
+  pd_tensor *fresh[PD_MAX_UPDATED] = {0};
+  pd_status *status = NULL;
+  for (int i = 0; i < update->count && !status; i++) {
+    pd_variable *variable = update->variables[i];
+    const pd_tensor *value = variable->value;
+    freeze_pins(variable, update->step);
+    if (pd_tensor_is_exclusive(value) || is_repeat(update, i)) continue;
+    status = rows ? copy_value(value, may_block, &fresh[i]) : pd_tensor_new(value->dtype, pd_tensor_dims(value), &fresh[i]);
+  }
+  for (int i = 0; i < update->count; i++) {
+    pd_variable *variable = update->variables[i];
+    if (status) {
+      pd_tensor_release(fresh[i]);
+      continue;
+    }
+    variable->copy_on_read |= rows != NULL;
+    if (!fresh[i]) continue;
+    if (rows) {
+      pd_tensor_release(variable->value);
+    } else {
+      update->previous[i] = variable->value;
+    }
+    variable->value = fresh[i];
+  }
+  return status;
+}
+
+void pd_update_replace(pd_update *update, pd_tensor *value) {
+  pd_variable *variable = update->variables[0];
+  freeze_pins(variable, update->step);
+  update->previous[0] = variable->value;
+  variable->value = pd_tensor_retain(value);
+  atomic_store_explicit(&variable->initialized, true, memory_order_release);
+}

@@ -1,0 +1,96 @@
+// Variables: a tensor behind a reader-writer lock.
+//
+// A read shares the tensor, and a dense update of a shared tensor is done out of place, so a reader never
+// sees a change. That would copy a whole table for each sparse update, so once a variable has had one, whole
+// reads copy instead, and gathers read it in place under the lock.
+//
+// With `may_block` false a function only tries the lock, makes no large copy, and otherwise returns
+// pd_would_block() having changed nothing. Using an uninitialised variable is FAILED_PRECONDITION.
+#pragma once
+
+#include <pthread.h>
+
+#include "common/base/list.h"
+#include "common/tensor/tensor.h"
+#include "server/store/store.h"
+
+// A ref variable (VariableV2) and a resource variable of one name are distinct.
+extern const pd_resource_kind pd_ref_variable_kind, pd_resource_variable_kind;
+
+typedef struct pd_variable pd_variable;
+
+// What a PD_VARIABLE_REF tensor points to. A pinned one stands for the value at the time that it was made, as
+// far as its own step can tell: a write in that step first sets the old value aside in `frozen`.
+typedef struct pd_variable_ref {
+  pd_variable *variable;
+  const void *step;
+  pd_tensor *frozen;  // guarded by the variable's lock
+  pd_link link;
+} pd_variable_ref;
+
+struct pd_variable {
+  pd_resource resource;
+  pd_dtype dtype;
+  pd_dims declared_shape;  // a pattern for its first value
+  atomic_bool initialized;
+  pd_variable_ref live_ref;  // shared by all refs that are not pinned
+
+  pthread_rwlock_t lock;  // guards the next two
+  pd_tensor *value;       // NULL until initialised
+  bool copy_on_read;
+
+  pthread_mutex_t pins_mutex;  // taken after `lock`
+  pd_list pins;
+};
+
+PD_MUST_USE pd_status *pd_variable_new(const pd_resource_kind *kind, const pd_resource_key *key, pd_dtype dtype, pd_dims declared_shape,
+                                       pd_variable **out_variable);
+
+// A tensor that stands for the variable and keeps it alive. It is pinned for `step` unless that is NULL.
+PD_MUST_USE pd_status *pd_variable_make_ref(pd_variable *variable, const void *step, pd_tensor **out_tensor);
+
+static inline pd_variable_ref *pd_variable_ref_of(const pd_tensor *tensor) {
+  return tensor->data;
+}
+
+PD_MUST_USE pd_status *pd_variable_check_initialized(const pd_variable *variable);
+
+// The whole value, which later writes do not change.
+PD_MUST_USE pd_status *pd_variable_read(pd_variable_ref *ref, bool may_block, pd_tensor **out_value);
+
+// Lends the value under the read lock until pd_variable_end_read. Do not retain it.
+PD_MUST_USE pd_status *pd_variable_begin_read(pd_variable_ref *ref, bool may_block, const pd_tensor **out_value);
+void pd_variable_end_read(pd_variable_ref *ref);
+
+// Lets reads share the value again, until the next sparse update.
+PD_MUST_USE pd_status *pd_variable_share_reads(pd_variable *variable, bool may_block);
+
+// ---- Writing: lock, check the shapes, replace or open, write, unlock ----
+
+enum { PD_MAX_UPDATED = 4 };
+
+typedef struct pd_update {
+  const void *step;
+  int count;
+  pd_variable *variables[PD_MAX_UPDATED];  // borrowed; one may appear twice
+  // Set by pd_update_open when a dense update goes out of place. The variable's value is then uninitialised,
+  // and the writer must fill all of it from this.
+  pd_tensor *previous[PD_MAX_UPDATED];
+} pd_update;
+
+// The rows that a sparse update touches, already checked.
+typedef struct pd_rows {
+  const int64_t *ids;
+  int64_t count;
+} pd_rows;
+
+// Takes the write locks in address order, once each.
+PD_MUST_USE pd_status *pd_update_lock(pd_update *update, bool may_block);
+void pd_update_unlock(pd_update *update);
+
+// Makes the values of the variables, all initialised, writable in `rows`, or wholly if that is NULL. Every
+// write in place goes through here. After an error nothing has changed.
+PD_MUST_USE pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block);
+
+// Gives the first variable a new value, which it retains.
+void pd_update_replace(pd_update *update, pd_tensor *value);
