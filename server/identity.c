@@ -20,7 +20,8 @@ static pd_status *read_cluster_flag(const char *flag, pd_tf_config *config) {
 
 static pd_status *add_hosts(pd_cluster *cluster, const char *job, const char *hosts) {
   pd_bytes rest = pd_text_trim(pd_bytes_of(hosts ? hosts : ""));
-  for (int index = 0; rest.size; index++) PD_TRY(pd_cluster_add(cluster, pd_bytes_of(job), index, pd_text_take(&rest, ',')));
+  for (int index = 0; rest.size; index++)
+    PD_TRY(pd_cluster_add(cluster, pd_bytes_of(job), index, pd_text_take(&rest, ',')));
   return NULL;
 }
 
@@ -57,8 +58,10 @@ static pd_status *merge_environment(const char *tf_config, pd_tf_config *config)
 }
 
 static pd_status *find_own_entry(pd_tf_config *config, const char **out_address) {
-  PD_REQUIRE(config->job, "this task's job is missing: give --job, or \"task\": {\"type\": ...} in TF_CONFIG");
-  PD_REQUIRE(config->task >= 0, "this task's index is missing: give --task, or \"task\": {\"index\": ...} in TF_CONFIG");
+  PD_REQUIRE(config->job,
+             "this task's job is missing: give --job, or \"task\": {\"type\": ...} in TF_CONFIG");
+  PD_REQUIRE(config->task >= 0,
+             "this task's index is missing: give --task, or \"task\": {\"index\": ...} in TF_CONFIG");
   pd_cluster_task *in_job = NULL;
   size_t job_size = 0;
   for (size_t i = 0; i < config->cluster.count; i++) {
@@ -69,12 +72,15 @@ static pd_status *find_own_entry(pd_tf_config *config, const char **out_address)
   if (config->is_sparse && job_size == 1 && in_job->index == 0) in_job->index = config->task;
   const pd_cluster_task *own = pd_cluster_find(&config->cluster, pd_bytes_of(config->job), config->task);
   PD_REQUIRE(job_size, "this task has no address: its job, '%s', is not in the cluster", config->job);
-  PD_REQUIRE(own, "this task has no address: job '%s' has %zu tasks in the cluster, and none has the index %d", config->job, job_size, config->task);
+  PD_REQUIRE(own,
+             "this task has no address: job '%s' has %zu tasks in the cluster, and none has the index %d",
+             config->job, job_size, config->task);
   *out_address = own->address;
   return NULL;
 }
 
-static pd_status *resolve(const pd_settings *settings, const char *tf_config, pd_tf_config *config, pd_address *out_listen) {
+static pd_status *resolve(const pd_settings *settings, const char *tf_config, pd_tf_config *config,
+                          pd_address *out_listen) {
   PD_TRY(read_cluster_flags(settings, config));
   if (settings->job) config->job = settings->job;
   if (settings->task >= 0) config->task = settings->task;
@@ -85,19 +91,22 @@ static pd_status *resolve(const pd_settings *settings, const char *tf_config, pd
     PD_TRY(find_own_entry(config, &address));
   } else {
     PD_REQUIRE(settings->listen || (!config->job && config->task < 0),
-               "the cluster is missing: give --cluster, or \"cluster\" in TF_CONFIG, or --listen for a task on its own");
+               "the cluster is missing: give --cluster, or \"cluster\" in TF_CONFIG, or --listen for a task "
+               "on its own");
     if (!config->job) config->job = "ps";
     config->task = PD_MAX(config->task, 0);
     PD_TRY(pd_job_name_check(pd_bytes_of(config->job)));
   }
-  if (settings->listen) return pd_status_prefix(pd_address_parse(pd_bytes_of(settings->listen), out_listen), "--listen");
+  if (settings->listen)
+    return pd_status_prefix(pd_address_parse(pd_bytes_of(settings->listen), out_listen), "--listen");
   PD_TRY(pd_address_parse(pd_bytes_of(address), out_listen));
   // The entry is how others reach this task. It may be a service's name, and not an address of this machine.
   if (!pd_address_is_loopback(out_listen)) *out_listen = (pd_address){"::", out_listen->port};
   return NULL;
 }
 
-pd_status *pd_identity_resolve(const pd_settings *settings, const char *tf_config, pd_identity *out_identity) {
+pd_status *pd_identity_resolve(const pd_settings *settings, const char *tf_config,
+                               pd_identity *out_identity) {
   pd_tf_config config = {.task = -1};
   pd_status *status = resolve(settings, tf_config, &config, &out_identity->listen);
   out_identity->cluster = config.cluster;

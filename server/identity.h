@@ -13,4 +13,5 @@ typedef struct pd_identity {
 } pd_identity;
 
 // `tf_config` may be NULL. Clear `out_identity->cluster` also after an error.
-PD_MUST_USE pd_status *pd_identity_resolve(const pd_settings *settings, const char *tf_config, pd_identity *out_identity);
+PD_MUST_USE pd_status *pd_identity_resolve(const pd_settings *settings, const char *tf_config,
+                                           pd_identity *out_identity);

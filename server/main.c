@@ -39,7 +39,8 @@ static void prepare_process(void) {
   pd_set_memory_budget(pd_usable_memory());
   // After one EMFILE gRPC never accepts a connection again.
   struct rlimit files;
-  if (getrlimit(RLIMIT_NOFILE, &files) == 0) setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+  if (getrlimit(RLIMIT_NOFILE, &files) == 0)
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
   // gRPC allocates and frees a message's worth of buffers for each call. Returning them to the system would
   // cost a page fault for every 4 KiB of the next.
   mallopt(M_MMAP_THRESHOLD, 16 * PD_MIB);
@@ -66,8 +67,9 @@ static pd_status *watch_events(daemon_state *daemon) {
     daemon->interrupt = evsignal_new(daemon->events, SIGINT, on_signal, daemon);
     daemon->tick = event_new(daemon->events, -1, EV_PERSIST, on_tick, daemon);
   }
-  bool watching = daemon->terminate && daemon->interrupt && daemon->tick && event_add(daemon->terminate, NULL) == 0 &&
-                  event_add(daemon->interrupt, NULL) == 0 && event_add(daemon->tick, &(struct timeval){1, 0}) == 0;
+  bool watching = daemon->terminate && daemon->interrupt && daemon->tick &&
+                  event_add(daemon->terminate, NULL) == 0 && event_add(daemon->interrupt, NULL) == 0 &&
+                  event_add(daemon->tick, &(struct timeval){1, 0}) == 0;
   return watching ? NULL : pd_error(PD_INTERNAL, "cannot set up the event loop");
 }
 
@@ -78,23 +80,31 @@ static pd_status *start(daemon_state *daemon, const pd_settings *settings) {
   // gRPC's threads hand its one poller back and forth, so each further one makes every call cost more.
   PD_TRY(pd_rpc_new((threads + 1) / 2, &daemon->rpc));
   PD_TRY(pd_peers_new(daemon->rpc, &daemon->peers));
-  pd_runtime_spec spec = {.job = identity->job, .task = identity->task, .cluster = &identity->cluster,
-                          .device_count = PD_MAX(settings->devices, 1), .threads = threads,
-                          .op_families = pd_op_families, .transport = pd_peers_transport(daemon->peers)};
+  pd_runtime_spec spec = {.job = identity->job,
+                          .task = identity->task,
+                          .cluster = &identity->cluster,
+                          .device_count = PD_MAX(settings->devices, 1),
+                          .threads = threads,
+                          .op_families = pd_op_families,
+                          .transport = pd_peers_transport(daemon->peers)};
   PD_TRY(pd_runtime_new(&spec, &daemon->runtime));
   PD_TRY(pd_rpc_server_new(daemon->rpc, pd_refuse_method, &daemon->server));
   PD_TRY(pd_worker_service_new(daemon->runtime, daemon->server, &daemon->worker));
   PD_TRY(pd_rpc_server_listen(daemon->server, &identity->listen));
   PD_TRY(pd_rpc_server_start(daemon->server));
-  pd_log(PD_LOG_INFO, "paramd " PD_VERSION " is /job:%s/replica:0/task:%d (devices: %d, threads: %d, kernels: %s), listening on %s",
-         identity->job, identity->task, spec.device_count, threads, pd_simd->name, PD_ADDRESS_TEXT(&identity->listen));
+  pd_log(PD_LOG_INFO,
+         "paramd " PD_VERSION
+         " is /job:%s/replica:0/task:%d (devices: %d, threads: %d, kernels: %s), listening on %s",
+         identity->job, identity->task, spec.device_count, threads, pd_simd->name,
+         PD_ADDRESS_TEXT(&identity->listen));
   return NULL;
 }
 
 // Also after a failed start.
 static void stop(daemon_state *daemon) {
   // UNAVAILABLE tells TensorFlow that the ps was pre-empted, and that it may come back.
-  if (daemon->runtime) pd_steps_shut_down(&daemon->runtime->steps, pd_error(PD_UNAVAILABLE, "paramd is shutting down"));
+  if (daemon->runtime)
+    pd_steps_shut_down(&daemon->runtime->steps, pd_error(PD_UNAVAILABLE, "paramd is shutting down"));
   pd_rpc_server_free(daemon->server, SHUTDOWN_GRACE);
   pd_worker_service_free(daemon->worker);
   if (daemon->runtime) pd_steps_wait_until_released(&daemon->runtime->steps);
@@ -124,7 +134,8 @@ int main(int argc, char **argv) {
   if (settings.help || settings.version) return EXIT_SUCCESS;
 
   daemon_state daemon = {0};
-  int exit_code = report(pd_identity_resolve(&settings, getenv("TF_CONFIG"), &daemon.identity), EXIT_BAD_SETTINGS);
+  int exit_code =
+      report(pd_identity_resolve(&settings, getenv("TF_CONFIG"), &daemon.identity), EXIT_BAD_SETTINGS);
   if (exit_code == EXIT_SUCCESS) {
     prepare_process();
     exit_code = report(start(&daemon, &settings), EXIT_FAILURE);

@@ -15,14 +15,18 @@ typedef struct setting {
 #define FIELD(name) .offset = offsetof(pd_settings, name)
 
 static const setting table[] = {
-    {"cluster", NULL, "JSON|@FILE", TEXT, FIELD(cluster), .help = "the cluster: {\"ps\": [\"HOST:PORT\"], \"worker\": [...]}"},
+    {"cluster", NULL, "JSON|@FILE", TEXT, FIELD(cluster),
+     .help = "the cluster: {\"ps\": [\"HOST:PORT\"], \"worker\": [...]}"},
     {"job", "job_name", "NAME", TEXT, FIELD(job), .help = "this task's job"},
     {"task", "task_index", "N", NUMBER, FIELD(task), 0, INT32_MAX, "this task's index in its job"},
     {"ps_hosts", NULL, "HOST:PORT,...", TEXT, FIELD(ps_hosts), .help = "the ps job, instead of --cluster"},
-    {"worker_hosts", NULL, "HOST:PORT,...", TEXT, FIELD(worker_hosts), .help = "the worker job, instead of --cluster"},
-    {"listen", NULL, "HOST:PORT", TEXT, FIELD(listen), .help = "where to listen (default: from this task's cluster entry)"},
+    {"worker_hosts", NULL, "HOST:PORT,...", TEXT, FIELD(worker_hosts),
+     .help = "the worker job, instead of --cluster"},
+    {"listen", NULL, "HOST:PORT", TEXT, FIELD(listen),
+     .help = "where to listen (default: from this task's cluster entry)"},
     {"devices", NULL, "N", NUMBER, FIELD(devices), 1, 1024, "CPU devices (default: 1)"},
-    {"threads", NULL, "N", NUMBER, FIELD(threads), 1, 1024, "threads for kernels (default: the cores that the process may use)"},
+    {"threads", NULL, "N", NUMBER, FIELD(threads), 1, 1024,
+     "threads for kernels (default: the cores that the process may use)"},
     {"help", "h", "", SWITCH, FIELD(help), .help = "print this text"},
     {"version", NULL, "", SWITCH, FIELD(version), .help = "print the version"},
 };
@@ -50,8 +54,10 @@ static pd_status *store(const setting *own, const char *value, pd_settings *sett
   if (own->kind == TEXT) *(const char **)field = value;
   if (own->kind != NUMBER) return NULL;
   uint64_t number;
-  PD_REQUIRE(pd_text_to_number(pd_text_trim(pd_bytes_of(value)), (uint64_t)own->maximum, &number) && (int)number >= own->minimum,
-             "--%s must be a whole number from %d to %d, not '%s'", own->name, own->minimum, own->maximum, value);
+  PD_REQUIRE(pd_text_to_number(pd_text_trim(pd_bytes_of(value)), (uint64_t)own->maximum, &number) &&
+                 (int)number >= own->minimum,
+             "--%s must be a whole number from %d to %d, not '%s'", own->name, own->minimum, own->maximum,
+             value);
   *(int *)field = (int)number;
   return NULL;
 }
@@ -77,9 +83,11 @@ pd_status *pd_settings_parse(int count, char *const *arguments, pd_settings *out
 }
 
 void pd_settings_print_help(FILE *stream) {
-  fputs("Usage: paramd [FLAG...]\n\n"
-        "A parameter server for TensorFlow clusters. What the flags leave open comes from TF_CONFIG.\n"
-        "With neither, it is a single ps on 127.0.0.1:2222.\n\n", stream);
+  fputs(
+      "Usage: paramd [FLAG...]\n\n"
+      "A parameter server for TensorFlow clusters. What the flags leave open comes from TF_CONFIG.\n"
+      "With neither, it is a single ps on 127.0.0.1:2222.\n\n",
+      stream);
   for (const setting *own = table; own < table + PD_COUNT_OF(table); own++) {
     int width = fprintf(stream, "  --%s %s", own->name, own->value_name);
     fprintf(stream, "%*s%s", 32 - width, "", own->help);

@@ -1,0 +1,63 @@
+# Tests and linters. The Makefile includes this.
+
+export ASAN_OPTIONS := detect_leaks=1:allocator_may_return_null=1
+export UBSAN_OPTIONS := print_stacktrace=1
+export TSAN_OPTIONS := halt_on_error=1:allocator_may_return_null=1
+
+.PHONY: test test-unit test-interop test-programs test-asan test-tsan bench bench-scale lint lint-tools format
+
+test: ## run the unit and interop tests, installing what they need
+	@$(MAKE) test-programs
+	@$(MAKE) test-unit
+	@$(MAKE) test-interop
+
+test-programs: all $(BUILD)/bin/unit-tests $(BUILD)/bin/list-ops
+
+$(BUILD)/bin/list-ops: $(call objects_of,tests/tools/list_ops.c) $(SERVER_OBJECTS) $(COMMON_OBJECTS)
+
+test-unit: $(BUILD)/bin/unit-tests ## run the Check suites; CK_RUN_SUITE=NAME picks one
+	$<
+
+test-interop: test-programs ## run the pytest suites against real TensorFlow; ARGS goes to pytest
+	PARAMD_BUILD=$(BUILD) tests/run-pytest $(ARGS)
+
+test-asan: ## run both under ASan and UBSan
+	@$(MAKE) MODE=asan test
+
+# gRPC is not built for TSan, so a daemon under it would report gRPC's own synchronisation.
+test-tsan: ## run the unit tests under TSan
+	@$(MAKE) MODE=tsan build/tsan/bin/unit-tests
+	build/tsan/bin/unit-tests
+
+bench: all ## compare CPU per step with a stock TensorFlow ps; ARGS picks workloads
+	PYTHONPATH=tests/interop "$$(deploy/python-env tf)" -B tests/bench/cost.py $(ARGS)
+
+bench-scale: all ## measure memory over many steps and sessions, and cost with several workers
+	PYTHONPATH=tests/interop "$$(deploy/python-env tf)" -B tests/bench/scale.py
+
+# ---- Linting ----
+
+C_FOLDERS := $(wildcard common server client examples tests)
+C_FILES := $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.inc')
+TYPED_PYTHON := $(shell find $(filter-out tests,$(C_FOLDERS)) deploy -name '*.py')
+TOOL = "$$(deploy/python-env tools)" -m
+
+lint-tools:
+	@deploy/install-packages lint
+
+lint: $(patsubst %.c,build/tidy/%.ok,$(call sources_in,$(C_FOLDERS))) | lint-tools ## run the formatters' checks and the linters
+	@clang-format --dry-run -Werror $(C_FILES)
+	$(TOOL) ruff format --check -q .
+	$(TOOL) ruff check -q .
+	$(if $(TYPED_PYTHON),$(TOOL) mypy --strict $(TYPED_PYTHON),@echo "mypy: there is no Python source outside the tests")
+
+# The object stands for the headers that the file includes.
+build/tidy/%.ok: $(BUILD)/obj/%.o .clang-tidy | lint-tools
+	@mkdir -p $(@D)
+	@echo "  TIDY $*.c"
+	@clang-tidy --quiet $*.c -- $(LANGUAGE) $(WARNINGS) >$@.log 2>&1 || { cat $@.log; exit 1; }
+	@touch $@
+
+format: lint-tools ## format all C and Python
+	@clang-format -i $(C_FILES)
+	@$(TOOL) ruff format -q .

@@ -44,5 +44,6 @@ static inline void pd_list_move_to_end(pd_list *list, pd_link *link) {
 }
 
 // The body may remove the current link.
-#define PD_LIST_EACH(link, list) \
-  for (pd_link *link = (list)->first, *link##_next; link && (link##_next = link->next, true); link = link##_next)
+#define PD_LIST_EACH(link, list)                                                              \
+  for (pd_link *link = (list)->first, *link##_next; link && (link##_next = link->next, true); \
+       link = link##_next)

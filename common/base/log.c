@@ -21,7 +21,8 @@ void pd_log(pd_log_level level, const char *format, ...) {
   struct tm calendar;
   clock_gettime(CLOCK_REALTIME, &now);
   size_t size = strftime(line, sizeof line, "%Y-%m-%dT%H:%M:%S", gmtime_r(&now.tv_sec, &calendar));
-  size += (size_t)snprintf(line + size, sizeof line - size, ".%03ldZ %s: ", now.tv_nsec / 1000000, level_names[level]);
+  size += (size_t)snprintf(line + size, sizeof line - size, ".%03ldZ %s: ", now.tv_nsec / 1000000,
+                           level_names[level]);
   for (const uint8_t *at = (const uint8_t *)message; *at; at++) {
     bool is_c1_control = at[0] == 0xC2 && at[1] < 0xA0;
     at += is_c1_control;

@@ -65,7 +65,8 @@ pd_status *pd_status_prefix(pd_status *status, const char *format, ...) {
   va_start(arguments, format);
   vsnprintf(context, sizeof context, format, arguments);
   va_end(arguments);
-  size_t size = (size_t)snprintf(body, sizeof body, "%s: %.*s", context, (int)status->body_size, status->message);
+  size_t size =
+      (size_t)snprintf(body, sizeof body, "%s: %.*s", context, (int)status->body_size, status->message);
   pd_status *result = assemble(status->code, body, size, size + status->cut_size, status->suffix);
   pd_status_release(status);
   return result;
@@ -75,8 +76,16 @@ pd_status *pd_status_at_node(pd_status *status, const char *node) {
   if (!status || strstr(status->message, NODE_OPENING)) return status;
   char suffix[MAX_NODE_NAME + 32];
   snprintf(suffix, sizeof suffix, NODE_OPENING "%.*s}}]]", MAX_NODE_NAME, node);
+  pd_status *result = assemble(status->code, status->message, status->body_size,
+                               status->body_size + status->cut_size, suffix);
+  pd_status_release(status);
+  return result;
+}
+
+pd_status *pd_status_recode(pd_status *status, pd_code from, pd_code to) {
+  if (!status || status->code != from) return status;
   pd_status *result =
-      assemble(status->code, status->message, status->body_size, status->body_size + status->cut_size, suffix);
+      assemble(to, status->message, status->body_size, status->body_size + status->cut_size, status->suffix);
   pd_status_release(status);
   return result;
 }
@@ -104,8 +113,9 @@ void pd_status_release(pd_status *status) {
 
 const char *pd_code_name(pd_code code) {
   static const char *const names[] = {
-      "OK", "CANCELLED", "UNKNOWN", "INVALID_ARGUMENT", "DEADLINE_EXCEEDED", "NOT_FOUND", "ALREADY_EXISTS",
-      "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION", "ABORTED", "OUT_OF_RANGE",
-      "UNIMPLEMENTED", "INTERNAL", "UNAVAILABLE", "DATA_LOSS", "UNAUTHENTICATED"};
+      "OK",        "CANCELLED",      "UNKNOWN",           "INVALID_ARGUMENT",   "DEADLINE_EXCEEDED",
+      "NOT_FOUND", "ALREADY_EXISTS", "PERMISSION_DENIED", "RESOURCE_EXHAUSTED", "FAILED_PRECONDITION",
+      "ABORTED",   "OUT_OF_RANGE",   "UNIMPLEMENTED",     "INTERNAL",           "UNAVAILABLE",
+      "DATA_LOSS", "UNAUTHENTICATED"};
   return (size_t)code < PD_COUNT_OF(names) ? names[code] : "UNKNOWN";
 }

@@ -45,8 +45,12 @@ PD_NEW_ERROR pd_status *pd_would_block(void);
 // Consumes `status` and returns it with "<context>: " in front. NULL and pd_would_block() pass through.
 PD_MUST_USE pd_status *pd_status_prefix(pd_status *status, const char *format, ...) PD_PRINTF(2, 3);
 
-// Consumes `status` and adds the suffix from which TensorFlow's Python names the failing op, unless it has one.
+// Consumes `status` and adds the suffix from which TensorFlow's Python names the failing op, unless it has
+// one.
 PD_MUST_USE pd_status *pd_status_at_node(pd_status *status, const char *node);
+
+// Consumes `status`, and returns it with the code `to` if it had the code `from`.
+PD_MUST_USE pd_status *pd_status_recode(pd_status *status, pd_code from, pd_code to);
 
 // These accept NULL.
 pd_code pd_status_code(const pd_status *status);

@@ -25,7 +25,8 @@ int64_t pd_now(void) {
 
 uint64_t pd_random_id(void) {
   static _Thread_local uint64_t state;
-  if (!state && getrandom(&state, sizeof state, 0) != sizeof state) state = (uint64_t)pd_now() * (uint64_t)gettid();
+  if (!state && getrandom(&state, sizeof state, 0) != sizeof state)
+    state = (uint64_t)pd_now() * (uint64_t)gettid();
   uint64_t id = 0;
   while (!id) id = pd_hash_number(pd_hash_number(++state));
   return id;
@@ -66,7 +67,9 @@ pd_status *pd_read_file(const char *path, size_t limit, char **out_data, size_t 
   *out_size = 0;
   int file = open(path, O_RDONLY | O_CLOEXEC);
   if (file < 0) {
-    pd_code code = errno == ENOENT ? PD_NOT_FOUND : errno == EACCES ? PD_PERMISSION_DENIED : PD_INVALID_ARGUMENT;
+    pd_code code = errno == ENOENT   ? PD_NOT_FOUND
+                   : errno == EACCES ? PD_PERMISSION_DENIED
+                                     : PD_INVALID_ARGUMENT;
     return pd_error(code, "cannot read %s: %s", path, strerror(errno));
   }
   pd_status *status = read_all(file, limit, out_data, out_size);
@@ -119,7 +122,8 @@ static double apply_group_limits(double limit, const char *name) {
 
 int pd_usable_cores(void) {
   cpu_set_t allowed;
-  long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
+  long count = sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed)
+                                                                   : sysconf(_SC_NPROCESSORS_ONLN);
   double cores = apply_group_limits((double)count, "cpu.max");
   double version1_period = read_limit("/sys/fs/cgroup/cpu", "cpu.cfs_period_us");
   if (version1_period > 0) {
@@ -129,7 +133,8 @@ int pd_usable_cores(void) {
 }
 
 size_t pd_usable_memory(void) {
-  double bytes = apply_group_limits((double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE), "memory.max");
+  double bytes =
+      apply_group_limits((double)sysconf(_SC_PHYS_PAGES) * (double)sysconf(_SC_PAGESIZE), "memory.max");
   return (size_t)tighter(bytes, read_limit("/sys/fs/cgroup/memory", "memory.limit_in_bytes"));
 }
 

@@ -7,7 +7,8 @@
 #include "common/base/text.h"
 
 static bool is_host_character(char c) {
-  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') || (c && strchr("-._:%", c));
+  return (c >= 'a' && c <= 'z') || (c >= 'A' && c <= 'Z') || (c >= '0' && c <= '9') ||
+         (c && strchr("-._:%", c));
 }
 
 static pd_status *parse(pd_bytes text, pd_address *out_address) {
@@ -51,6 +52,7 @@ bool pd_address_is_loopback(const pd_address *address) {
 
 const char *pd_address_format(const pd_address *address, pd_address_text *buffer) {
   bool v6 = strchr(address->host, ':') != NULL;
-  snprintf(buffer->text, sizeof buffer->text, "%s%s%s:%d", v6 ? "[" : "", address->host, v6 ? "]" : "", address->port);
+  snprintf(buffer->text, sizeof buffer->text, "%s%s%s:%d", v6 ? "[" : "", address->host, v6 ? "]" : "",
+           address->port);
   return buffer->text;
 }

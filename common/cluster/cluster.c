@@ -24,10 +24,12 @@ pd_status *pd_cluster_add(pd_cluster *cluster, pd_bytes job, int64_t index, pd_b
   PD_REQUIRE(index >= 0 && index <= INT32_MAX, "job '%.*s' has the impossible task index %" PRId64,
              PD_BYTES_ARGS(job), index);
   pd_address parsed;
-  PD_TRY(pd_status_prefix(pd_address_parse(address, &parsed), "task %" PRId64 " of job '%.*s'", index, PD_BYTES_ARGS(job)));
+  PD_TRY(pd_status_prefix(pd_address_parse(address, &parsed), "task %" PRId64 " of job '%.*s'", index,
+                          PD_BYTES_ARGS(job)));
   pd_cluster_task task = {pd_arena_copy(&cluster->texts, job), (int)index,
                           pd_arena_copy(&cluster->texts, pd_bytes_of(PD_ADDRESS_TEXT(&parsed)))};
-  if (!task.job || !task.address || !pd_reserve(&cluster->tasks, &cluster->capacity, cluster->count + 1, sizeof task)) {
+  if (!task.job || !task.address ||
+      !pd_reserve(&cluster->tasks, &cluster->capacity, cluster->count + 1, sizeof task)) {
     return pd_out_of_memory();
   }
   cluster->tasks[cluster->count++] = task;

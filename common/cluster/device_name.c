@@ -37,6 +37,6 @@ pd_status *pd_device_name_parse(pd_bytes text, pd_device_name *out_name) {
 }
 
 bool pd_device_name_is_on(const pd_device_name *name, const char *job, int replica, int task) {
-  return (!name->job.size || pd_bytes_is(name->job, job)) && (name->replica < 0 || name->replica == replica) &&
-         (name->task < 0 || name->task == task);
+  return (!name->job.size || pd_bytes_is(name->job, job)) &&
+         (name->replica < 0 || name->replica == replica) && (name->task < 0 || name->task == task);
 }

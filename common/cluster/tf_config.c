@@ -21,14 +21,15 @@ static pd_status *convert_utf16(pd_bytes *text, pd_arena *arena) {
 
 static pd_status *load_object(pd_bytes text, pd_arena *arena, json_t **out_root) {
   pd_bytes probe = text;
-  if (pd_text_skip(&probe, "\xFF\xFE") || pd_text_skip(&probe, "\xFE\xFF")) PD_TRY(convert_utf16(&text, arena));
+  if (pd_text_skip(&probe, "\xFF\xFE") || pd_text_skip(&probe, "\xFE\xFF"))
+    PD_TRY(convert_utf16(&text, arena));
   pd_text_skip(&text, "\xEF\xBB\xBF");
   if (!pd_text_trim(text).size) text = pd_bytes_of("{}");
   json_error_t error;
   *out_root = json_loadb(text.data, text.size, JSON_REJECT_DUPLICATES, &error);
   if (!*out_root) {
-    bool wrong_quotes = memchr(text.data, '\'', text.size) || memmem(text.data, text.size, "\xE2\x80\x9C", 3) ||
-                        !memchr(text.data, '"', text.size);
+    bool wrong_quotes = memchr(text.data, '\'', text.size) ||
+                        memmem(text.data, text.size, "\xE2\x80\x9C", 3) || !memchr(text.data, '"', text.size);
     return pd_invalid("not valid JSON at line %d, column %d: %s%s", error.line, error.column, error.text,
                       wrong_quotes ? "; JSON needs plain double quotes around names and texts" : "");
   }
@@ -54,13 +55,15 @@ static pd_status *add_task(pd_cluster *cluster, const char *job, int64_t index, 
 static pd_status *read_job(pd_cluster *cluster, const char *job, json_t *tasks) {
   PD_REQUIRE(json_is_array(tasks) || json_is_object(tasks) || json_is_null(tasks),
              "job '%s' must be a list of addresses, or a map from task index to address", job);
-  for (size_t i = 0; i < json_array_size(tasks); i++) PD_TRY(add_task(cluster, job, (int64_t)i, json_array_get(tasks, i)));
+  for (size_t i = 0; i < json_array_size(tasks); i++)
+    PD_TRY(add_task(cluster, job, (int64_t)i, json_array_get(tasks, i)));
   for (void *at = json_object_iter(tasks); at; at = json_object_iter_next(tasks, at)) {
     const char *key = json_object_iter_key(at);
     uint64_t index;
     PD_REQUIRE(pd_text_to_number(pd_text_trim(pd_bytes_of(key)), INT32_MAX, &index),
                "job '%s' has the task index '%s', which is not a number from 0 up", job, key);
-    PD_REQUIRE(!pd_cluster_find(cluster, pd_bytes_of(job), (int)index), "job '%s' lists task %d twice", job, (int)index);
+    PD_REQUIRE(!pd_cluster_find(cluster, pd_bytes_of(job), (int)index), "job '%s' lists task %d twice", job,
+               (int)index);
     PD_TRY(add_task(cluster, job, (int64_t)index, json_object_iter_value(at)));
   }
   return NULL;
@@ -87,15 +90,17 @@ static pd_status *read_task(const json_t *task, pd_tf_config *config) {
   uint64_t parsed;
   double number = json_is_number(index) ? json_number_value(index) : -1;
   if (json_is_string(index) && pd_text_to_number(text_of(index), INT32_MAX, &parsed)) number = (double)parsed;
-  PD_REQUIRE(number >= 0 && number <= INT32_MAX && number == (int)number, "task.index must be a whole number from 0 up");
+  PD_REQUIRE(number >= 0 && number <= INT32_MAX && number == (int)number,
+             "task.index must be a whole number from 0 up");
   config->task = (int)number;
   return NULL;
 }
 
 static pd_status *read_config(json_t *root, pd_tf_config *config) {
   const json_t *layer = member(root, "rpc_layer");
-  PD_REQUIRE(!layer || (json_is_string(layer) && (!text_of(layer).size || pd_bytes_is(text_of(layer), "grpc"))),
-             "rpc_layer is '%.*s', and paramd speaks only 'grpc'", PD_BYTES_ARGS(text_of(layer)));
+  PD_REQUIRE(
+      !layer || (json_is_string(layer) && (!text_of(layer).size || pd_bytes_is(text_of(layer), "grpc"))),
+      "rpc_layer is '%.*s', and paramd speaks only 'grpc'", PD_BYTES_ARGS(text_of(layer)));
   if (member(root, "cluster")) PD_TRY(read_cluster(member(root, "cluster"), config));
   if (!config->has_cluster && member(root, "sparseCluster")) {
     config->is_sparse = true;

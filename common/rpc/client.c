@@ -106,23 +106,33 @@ pd_status *pd_rpc_send(pd_rpc_channel *channel, const pd_rpc_options *options, p
     grpc_byte_buffer_destroy(buffer);
     return pd_out_of_memory();
   }
-  *call = (client_call){.rpc = channel->rpc, .finished = {on_finished}, .cancel = options->cancel, .done = done,
-                        .context = context, .request = buffer};
-  gpr_timespec deadline = options->timeout ? gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC), gpr_time_from_nanos(options->timeout, GPR_TIMESPAN))
+  *call = (client_call){.rpc = channel->rpc,
+                        .finished = {on_finished},
+                        .cancel = options->cancel,
+                        .done = done,
+                        .context = context,
+                        .request = buffer};
+  gpr_timespec deadline = options->timeout ? gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                                                          gpr_time_from_nanos(options->timeout, GPR_TIMESPAN))
                                            : gpr_inf_future(GPR_CLOCK_MONOTONIC);
   atomic_fetch_add(&channel->rpc->client_calls.count, 1);
-  grpc_call *started = grpc_channel_create_call(channel->channel, NULL, 0, pd_rpc_pick_queue(channel->rpc),
-                                                grpc_slice_from_static_string(options->path), NULL, deadline, NULL);
+  grpc_call *started =
+      grpc_channel_create_call(channel->channel, NULL, 0, pd_rpc_pick_queue(channel->rpc),
+                               grpc_slice_from_static_string(options->path), NULL, deadline, NULL);
   call->call = started;
   if (call->cancel) pd_cancel_add_or_run(call->cancel, &call->hook, on_cancel);
   const grpc_op ops[] = {
-      {.op = GRPC_OP_SEND_INITIAL_METADATA, .flags = options->wait_for_connection ? GRPC_INITIAL_METADATA_WAIT_FOR_READY : 0},
+      {.op = GRPC_OP_SEND_INITIAL_METADATA,
+       .flags = options->wait_for_connection ? GRPC_INITIAL_METADATA_WAIT_FOR_READY : 0},
       {.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = buffer},
       {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT},
-      {.op = GRPC_OP_RECV_INITIAL_METADATA, .data.recv_initial_metadata.recv_initial_metadata = &call->initial_metadata},
+      {.op = GRPC_OP_RECV_INITIAL_METADATA,
+       .data.recv_initial_metadata.recv_initial_metadata = &call->initial_metadata},
       {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->reply},
       {.op = GRPC_OP_RECV_STATUS_ON_CLIENT,
-       .data.recv_status_on_client = {.trailing_metadata = &call->trailing_metadata, .status = &call->code, .status_details = &call->details}},
+       .data.recv_status_on_client = {.trailing_metadata = &call->trailing_metadata,
+                                      .status = &call->code,
+                                      .status_details = &call->details}},
   };
   // The batch may complete on the network thread before gRPC has finished with the call on this one.
   grpc_call_ref(started);

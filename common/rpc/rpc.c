@@ -13,7 +13,8 @@ static _Thread_local pd_rpc_thread *this_thread;
 static void *poll_queue(void *argument) {
   this_thread = argument;
   for (;;) {
-    grpc_event done = grpc_completion_queue_next(this_thread->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    grpc_event done =
+        grpc_completion_queue_next(this_thread->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
     if (done.type == GRPC_QUEUE_SHUTDOWN) return NULL;
     pd_rpc_event *event = done.tag;
     if (done.type == GRPC_OP_COMPLETE) event->handle(event, done.success);
@@ -21,7 +22,8 @@ static void *poll_queue(void *argument) {
 }
 
 static void log_for_grpc(gpr_log_func_args *entry) {
-  pd_log(entry->severity == GPR_LOG_SEVERITY_ERROR ? PD_LOG_WARNING : PD_LOG_INFO, "gRPC: %s", entry->message);
+  pd_log(entry->severity == GPR_LOG_SEVERITY_ERROR ? PD_LOG_WARNING : PD_LOG_INFO, "gRPC: %s",
+         entry->message);
 }
 
 pd_status *pd_rpc_new(int threads, pd_rpc **out_rpc) {
@@ -82,7 +84,8 @@ grpc_channel_args pd_rpc_args(const pd_rpc_setting *own, size_t count, grpc_arg 
   size_t total = PD_COUNT_OF(common) + count;
   for (size_t i = 0; i < total; i++) {
     const pd_rpc_setting *setting = i < count ? &own[i] : &common[i - count];
-    storage[i] = (grpc_arg){.type = GRPC_ARG_INTEGER, .key = (char *)setting->key, .value.integer = setting->value};
+    storage[i] =
+        (grpc_arg){.type = GRPC_ARG_INTEGER, .key = (char *)setting->key, .value.integer = setting->value};
   }
   return (grpc_channel_args){total, storage};
 }
@@ -90,7 +93,8 @@ grpc_channel_args pd_rpc_args(const pd_rpc_setting *own, size_t count, grpc_arg 
 void pd_rpc_start_batch(grpc_call *call, const grpc_op *ops, size_t count, pd_rpc_event *event) {
   grpc_call_error error = grpc_call_start_batch(call, ops, count, event, NULL);
   if (error == GRPC_CALL_OK) return;
-  pd_log(PD_LOG_ERROR, "gRPC refused a batch, which is a bug in paramd: %s", grpc_call_error_to_string(error));
+  pd_log(PD_LOG_ERROR, "gRPC refused a batch, which is a bug in paramd: %s",
+         grpc_call_error_to_string(error));
   abort();
 }
 
@@ -104,7 +108,8 @@ pd_status *pd_rpc_read_buffer(grpc_byte_buffer *buffer, pd_arena *arena, pd_read
 }
 
 static void add_own_bytes(grpc_slice_buffer *slices, const pd_writer *message, size_t begin, size_t end) {
-  if (end > begin) grpc_slice_buffer_add(slices, grpc_slice_from_copied_buffer(message->bytes + begin, end - begin));
+  if (end > begin)
+    grpc_slice_buffer_add(slices, grpc_slice_from_copied_buffer(message->bytes + begin, end - begin));
 }
 
 pd_status *pd_rpc_make_buffer(pd_writer *message, grpc_byte_buffer **out_buffer) {

@@ -77,7 +77,8 @@ static void on_closed(pd_rpc_event *event, PD_UNUSED bool ok) {
   pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, closed);
   if (call->was_cancelled) {
     // The client's timer starts before ours, so its cancellation comes a little ahead of the deadline.
-    gpr_timespec soon = gpr_time_add(gpr_now(call->details.deadline.clock_type), gpr_time_from_millis(50, GPR_TIMESPAN));
+    gpr_timespec soon =
+        gpr_time_add(gpr_now(call->details.deadline.clock_type), gpr_time_from_millis(50, GPR_TIMESPAN));
     bool late = gpr_time_cmp(soon, call->details.deadline) >= 0;
     pd_cancel_fire(&call->cancel, late ? pd_error(PD_DEADLINE_EXCEEDED, "the call passed its deadline")
                                        : pd_error(PD_CANCELLED, "the call was cancelled"));
@@ -86,7 +87,8 @@ static void on_closed(pd_rpc_event *event, PD_UNUSED bool ok) {
 }
 
 static grpc_op close_op(pd_rpc_call *call) {
-  return (grpc_op){.op = GRPC_OP_RECV_CLOSE_ON_SERVER, .data.recv_close_on_server.cancelled = &call->was_cancelled};
+  return (grpc_op){.op = GRPC_OP_RECV_CLOSE_ON_SERVER,
+                   .data.recv_close_on_server.cancelled = &call->was_cancelled};
 }
 
 void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
@@ -102,7 +104,9 @@ void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
                                         .status_details = status ? &details : NULL}},
   };
   size_t count = 2;
-  if (!status) ops[count++] = (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->answer_buffer};
+  if (!status)
+    ops[count++] =
+        (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->answer_buffer};
   if (!atomic_exchange(&call->close_claimed, true)) ops[count++] = close_op(call);
   // The batch may complete on the network thread before gRPC has finished with the call on this one.
   atomic_fetch_add(&call->refs, 1);
@@ -114,9 +118,10 @@ void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
 
 static void dispatch(pd_rpc_call *call) {
   const route *own = call->route;
-  pd_status *status = !own->method            ? call->server->refuse(pd_rpc_slice_bytes(&call->details.method))
-                      : !call->request_buffer ? pd_invalid("the call to %s has no request", own->method->path)
-                                              : pd_rpc_read_buffer(call->request_buffer, &call->arena, &call->request);
+  pd_status *status = !own->method ? call->server->refuse(pd_rpc_slice_bytes(&call->details.method))
+                      : !call->request_buffer
+                          ? pd_invalid("the call to %s has no request", own->method->path)
+                          : pd_rpc_read_buffer(call->request_buffer, &call->arena, &call->request);
   if (status || !own->method) {
     pd_rpc_answer(call, status, NULL);
   } else {
@@ -127,16 +132,23 @@ static void dispatch(pd_rpc_call *call) {
 static void on_arrived(pd_rpc_event *event, bool ok);
 
 static void post(pd_rpc_call *call, pd_rpc_server *server, const route *own, grpc_completion_queue *queue) {
-  *call = (pd_rpc_call){.server = server, .route = own, .queue = queue, .refs = 1,
-                        .arrived = {on_arrived}, .closed = {on_closed}, .answered = {on_answered}};
+  *call = (pd_rpc_call){.server = server,
+                        .route = own,
+                        .queue = queue,
+                        .refs = 1,
+                        .arrived = {on_arrived},
+                        .closed = {on_closed},
+                        .answered = {on_answered}};
   pd_cancel_init(&call->cancel);
   atomic_fetch_add(&server->pending.count, 1);
   if (own->method) {
-    grpc_server_request_registered_call(server->server, own->registration, &call->call, &call->details.deadline,
-                                        &call->metadata, &call->request_buffer, queue, queue, &call->arrived);
+    grpc_server_request_registered_call(server->server, own->registration, &call->call,
+                                        &call->details.deadline, &call->metadata, &call->request_buffer,
+                                        queue, queue, &call->arrived);
   } else {
     grpc_call_details_init(&call->details);
-    grpc_server_request_call(server->server, &call->call, &call->details, &call->metadata, queue, queue, &call->arrived);
+    grpc_server_request_call(server->server, &call->call, &call->details, &call->metadata, queue, queue,
+                             &call->arrived);
   }
 }
 
@@ -202,21 +214,26 @@ static void on_stopped(pd_rpc_event *event, PD_UNUSED bool ok) {
 
 pd_status *pd_rpc_server_new(pd_rpc *rpc, pd_rpc_refuse_fn *refuse, pd_rpc_server **out_server) {
   static const pd_rpc_setting settings[] = {
-      {GRPC_ARG_ALLOW_REUSEPORT, 0},  // or a second daemon would share the port silently
+      {GRPC_ARG_ALLOW_REUSEPORT, 0},         // or a second daemon would share the port silently
       {GRPC_ARG_HTTP2_MAX_PING_STRIKES, 0},  // clients may set any keep-alive
   };
   pd_rpc_server *server = pd_calloc(1, sizeof *server);
   if (!server) return pd_out_of_memory();
   grpc_arg storage[PD_RPC_MAX_ARGS];
   grpc_channel_args args = pd_rpc_args(settings, PD_COUNT_OF(settings), storage);
-  *server = (pd_rpc_server){.rpc = rpc, .server = grpc_server_create(&args, NULL), .refuse = refuse,
-                            .routes = &server->unknown, .stopped = {on_stopped}};
-  for (int i = 0; i < rpc->thread_count; i++) grpc_server_register_completion_queue(server->server, rpc->threads[i].queue, NULL);
+  *server = (pd_rpc_server){.rpc = rpc,
+                            .server = grpc_server_create(&args, NULL),
+                            .refuse = refuse,
+                            .routes = &server->unknown,
+                            .stopped = {on_stopped}};
+  for (int i = 0; i < rpc->thread_count; i++)
+    grpc_server_register_completion_queue(server->server, rpc->threads[i].queue, NULL);
   *out_server = server;
   return NULL;
 }
 
-pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count, void *service) {
+pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count,
+                             void *service) {
   for (size_t i = 0; i < count; i++) {
     route *added = pd_malloc(sizeof *added);
     if (!added) return pd_out_of_memory();

@@ -24,7 +24,8 @@ typedef pd_status *pd_rpc_refuse_fn(pd_bytes path);
 PD_MUST_USE pd_status *pd_rpc_server_new(pd_rpc *rpc, pd_rpc_refuse_fn *refuse, pd_rpc_server **out_server);
 
 // These two come before pd_rpc_server_start. `methods` and `service` outlive the server.
-PD_MUST_USE pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count, void *service);
+PD_MUST_USE pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count,
+                                         void *service);
 // Replaces a port of 0 with the one that it got. The host "::" stands for every interface.
 PD_MUST_USE pd_status *pd_rpc_server_listen(pd_rpc_server *server, pd_address *address);
 

@@ -13,14 +13,17 @@ static const struct value_field {
   uint8_t number;
   uint8_t wire_type;
 } value_fields[PD_DTYPE_COUNT] = {
-    [PD_FLOAT32] = {5, PD_WIRE_FIXED32}, [PD_FLOAT64] = {6, PD_WIRE_FIXED64}, [PD_INT32] = {7, PD_WIRE_VARINT},
-    [PD_UINT8] = {7, PD_WIRE_VARINT}, [PD_INT16] = {7, PD_WIRE_VARINT}, [PD_INT8] = {7, PD_WIRE_VARINT},
-    [PD_UINT16] = {7, PD_WIRE_VARINT}, [PD_QINT8] = {7, PD_WIRE_VARINT}, [PD_QUINT8] = {7, PD_WIRE_VARINT},
-    [PD_QINT16] = {7, PD_WIRE_VARINT}, [PD_QUINT16] = {7, PD_WIRE_VARINT}, [PD_QINT32] = {7, PD_WIRE_VARINT},
-    [PD_STRING] = {8, PD_WIRE_BYTES}, [PD_COMPLEX64] = {9, PD_WIRE_FIXED32}, [PD_INT64] = {10, PD_WIRE_VARINT},
-    [PD_BOOL] = {11, PD_WIRE_VARINT}, [PD_COMPLEX128] = {12, PD_WIRE_FIXED64}, [PD_FLOAT16] = {13, PD_WIRE_VARINT},
-    [PD_BFLOAT16] = {13, PD_WIRE_VARINT}, [PD_RESOURCE] = {14, PD_WIRE_BYTES}, [PD_UINT32] = {16, PD_WIRE_VARINT},
-    [PD_UINT64] = {17, PD_WIRE_VARINT},
+    [PD_FLOAT32] = {5, PD_WIRE_FIXED32},     [PD_FLOAT64] = {6, PD_WIRE_FIXED64},
+    [PD_INT32] = {7, PD_WIRE_VARINT},        [PD_UINT8] = {7, PD_WIRE_VARINT},
+    [PD_INT16] = {7, PD_WIRE_VARINT},        [PD_INT8] = {7, PD_WIRE_VARINT},
+    [PD_UINT16] = {7, PD_WIRE_VARINT},       [PD_QINT8] = {7, PD_WIRE_VARINT},
+    [PD_QUINT8] = {7, PD_WIRE_VARINT},       [PD_QINT16] = {7, PD_WIRE_VARINT},
+    [PD_QUINT16] = {7, PD_WIRE_VARINT},      [PD_QINT32] = {7, PD_WIRE_VARINT},
+    [PD_STRING] = {8, PD_WIRE_BYTES},        [PD_COMPLEX64] = {9, PD_WIRE_FIXED32},
+    [PD_INT64] = {10, PD_WIRE_VARINT},       [PD_BOOL] = {11, PD_WIRE_VARINT},
+    [PD_COMPLEX128] = {12, PD_WIRE_FIXED64}, [PD_FLOAT16] = {13, PD_WIRE_VARINT},
+    [PD_BFLOAT16] = {13, PD_WIRE_VARINT},    [PD_RESOURCE] = {14, PD_WIRE_BYTES},
+    [PD_UINT32] = {16, PD_WIRE_VARINT},      [PD_UINT64] = {17, PD_WIRE_VARINT},
 };
 
 // ---- Decoding ----
@@ -43,7 +46,8 @@ pd_status *pd_shape_decode(pd_reader proto, pd_shape *out_shape) {
   return pd_reader_check(&proto, "TensorShapeProto");
 }
 
-static pd_status *read_outline(pd_reader proto, pd_dtype *out_dtype, pd_shape *out_shape, pd_reader *out_content) {
+static pd_status *read_outline(pd_reader proto, pd_dtype *out_dtype, pd_shape *out_shape,
+                               pd_reader *out_content) {
   int64_t dtype = 0;
   out_shape->rank = 0;
   *out_content = (pd_reader){0};
@@ -103,11 +107,12 @@ pd_status *pd_content_decode(pd_dtype dtype, pd_dims dims, pd_reader content, pd
   size_t size = pd_dtype_size(dtype);
   bool fits = pd_dtype_has_blobs(dtype) ? (size_t)count <= content.left
                                         : content.left % size == 0 && content.left / size == (size_t)count;
-  PD_REQUIRE(fits, "%zu bytes of content do not make a %s tensor of shape %s", content.left, pd_dtype_name(dtype),
-             PD_DIMS_TEXT(dims));
+  PD_REQUIRE(fits, "%zu bytes of content do not make a %s tensor of shape %s", content.left,
+             pd_dtype_name(dtype), PD_DIMS_TEXT(dims));
   pd_tensor *tensor;
   PD_TRY(pd_tensor_new(dtype, dims, &tensor));
-  if (pd_dtype_has_blobs(dtype)) return keep_unless_failed(read_blob_content(content, tensor), tensor, out_tensor);
+  if (pd_dtype_has_blobs(dtype))
+    return keep_unless_failed(read_blob_content(content, tensor), tensor, out_tensor);
   pd_read_raw(&content, tensor->data, content.left);
   if (dtype == PD_BOOL) {
     uint8_t *flags = tensor->data;  // C gives no meaning to a bool above 1
@@ -138,7 +143,8 @@ static pd_status *add_packed_values(value_sink *sink, pd_wire_type type, pd_read
 static pd_status *read_values(pd_reader proto, pd_tensor *tensor) {
   struct value_field own = value_fields[tensor->dtype];
   size_t size = pd_dtype_size(tensor->dtype);
-  value_sink sink = {tensor, pd_dtype_in(tensor->dtype, PD_COMPLEXES) ? size / 2 : size, 0, pd_tensor_bytes(tensor)};
+  value_sink sink = {tensor, pd_dtype_in(tensor->dtype, PD_COMPLEXES) ? size / 2 : size, 0,
+                     pd_tensor_bytes(tensor)};
   for (pd_field field; pd_read_field(&proto, &field);) {
     if (field.tag >> 3 != own.number) continue;
     pd_wire_type type = (pd_wire_type)(field.tag & 7);
@@ -153,7 +159,8 @@ static pd_status *read_values(pd_reader proto, pd_tensor *tensor) {
   }
   int64_t given = (int64_t)(sink.filled / size);
   if (given) {
-    pd_elements_fill(tensor->dtype, pd_tensor_at(tensor, given), pd_tensor_at(tensor, given - 1), tensor->count - given);
+    pd_elements_fill(tensor->dtype, pd_tensor_at(tensor, given), pd_tensor_at(tensor, given - 1),
+                     tensor->count - given);
   } else {
     memset(tensor->data, 0, sink.capacity);
   }

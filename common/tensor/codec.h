@@ -25,4 +25,5 @@ void pd_tensor_encode(pd_writer *writer, pd_tensor *tensor);
 // The bytes of `tensor_content` alone. For strings and handles: all lengths as varints, then all bytes.
 size_t pd_content_size(const pd_tensor *tensor);
 void pd_content_encode(pd_writer *writer, pd_tensor *tensor);
-PD_MUST_USE pd_status *pd_content_decode(pd_dtype dtype, pd_dims dims, pd_reader content, pd_tensor **out_tensor);
+PD_MUST_USE pd_status *pd_content_decode(pd_dtype dtype, pd_dims dims, pd_reader content,
+                                         pd_tensor **out_tensor);

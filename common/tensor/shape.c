@@ -5,7 +5,8 @@
 
 pd_status *pd_dims_count(pd_dims dims, int64_t *out_count) {
   PD_REQUIRE(dims.rank >= 0, "a tensor cannot have an unknown rank");
-  PD_REQUIRE(dims.rank <= PD_MAX_RANK, "a shape has %d dimensions, and the limit is %d", dims.rank, PD_MAX_RANK);
+  PD_REQUIRE(dims.rank <= PD_MAX_RANK, "a shape has %d dimensions, and the limit is %d", dims.rank,
+             PD_MAX_RANK);
   int64_t product = 1;
   bool empty = false;
   for (int i = 0; i < dims.rank; i++) {

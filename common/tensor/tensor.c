@@ -139,8 +139,8 @@ pd_status *pd_tensor_clone(const pd_tensor *tensor, pd_tensor **out_tensor) {
   return pd_tensor_new_from(tensor->dtype, pd_tensor_dims(tensor), tensor->data, out_tensor);
 }
 
-static pd_status *borrow(pd_storage storage, pd_dtype dtype, pd_dims dims, void *data, void (*release)(void *),
-                         void *owner, pd_tensor **out_tensor) {
+static pd_status *borrow(pd_storage storage, pd_dtype dtype, pd_dims dims, void *data,
+                         void (*release)(void *), void *owner, pd_tensor **out_tensor) {
   int64_t count;
   pd_status *status = pd_dims_count(dims, &count);
   pd_tensor *tensor = status ? NULL : new_header(dtype, dims, count, storage, 0);
@@ -157,8 +157,8 @@ static pd_status *borrow(pd_storage storage, pd_dtype dtype, pd_dims dims, void 
 
 pd_status *pd_tensor_view(pd_tensor *base, int64_t first_element, pd_dims dims, pd_tensor **out_tensor) {
   pd_tensor *owner = pd_tensor_retain(base->storage == PD_STORAGE_VIEW ? base->owner : base);
-  return borrow(PD_STORAGE_VIEW, base->dtype, dims, pd_tensor_at(base, first_element), pd_tensor_release_owner,
-                owner, out_tensor);
+  return borrow(PD_STORAGE_VIEW, base->dtype, dims, pd_tensor_at(base, first_element),
+                pd_tensor_release_owner, owner, out_tensor);
 }
 
 pd_status *pd_tensor_wrap(pd_dtype dtype, pd_dims dims, void *data, void (*release)(void *owner), void *owner,

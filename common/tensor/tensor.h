@@ -1,8 +1,8 @@
 // A counted, dense, row-major tensor.
 //
 // Any thread may retain, read and release one. Only the holder of an exclusive tensor may write to it, so
-// sharing never needs a copy or a lock. Storage is its own, a part of another tensor, or foreign memory with a
-// release callback. Small tensors come from a per-thread cache and cost no call to the allocator.
+// sharing never needs a copy or a lock. Storage is its own, a part of another tensor, or foreign memory with
+// a release callback. Small tensors come from a per-thread cache and cost no call to the allocator.
 #pragma once
 
 #include <stdatomic.h>
@@ -36,14 +36,16 @@ typedef struct pd_tensor {
 // Errors: INVALID_ARGUMENT for an impossible shape; RESOURCE_EXHAUSTED, naming the size.
 PD_MUST_USE pd_status *pd_tensor_new(pd_dtype dtype, pd_dims dims, pd_tensor **out_tensor);
 PD_MUST_USE pd_status *pd_tensor_new_zeros(pd_dtype dtype, pd_dims dims, pd_tensor **out_tensor);
-PD_MUST_USE pd_status *pd_tensor_new_from(pd_dtype dtype, pd_dims dims, const void *elements, pd_tensor **out_tensor);
+PD_MUST_USE pd_status *pd_tensor_new_from(pd_dtype dtype, pd_dims dims, const void *elements,
+                                          pd_tensor **out_tensor);
 PD_MUST_USE pd_status *pd_tensor_clone(const pd_tensor *tensor, pd_tensor **out_tensor);
 
 // The errors that pd_tensor_new would give now, without allocating.
 PD_MUST_USE pd_status *pd_tensor_check_size(pd_dtype dtype, pd_dims dims, size_t *out_bytes);
 
 // Shares the elements of `base` from `first_element` on, under another shape, which must fit inside it.
-PD_MUST_USE pd_status *pd_tensor_view(pd_tensor *base, int64_t first_element, pd_dims dims, pd_tensor **out_tensor);
+PD_MUST_USE pd_status *pd_tensor_view(pd_tensor *base, int64_t first_element, pd_dims dims,
+                                      pd_tensor **out_tensor);
 
 // Borrows `data` until `release(owner)` is called, on any thread. On an error it is called at once.
 PD_MUST_USE pd_status *pd_tensor_wrap(pd_dtype dtype, pd_dims dims, void *data, void (*release)(void *owner),

@@ -11,8 +11,8 @@ enum { PD_MAX_MESSAGE_DEPTH = 100 };
 
 // Stores a pointer to the message, which lives in `arena`, at `out_message`.
 // Errors: INVALID_ARGUMENT if it is malformed or nested too deeply; RESOURCE_EXHAUSTED.
-PD_MUST_USE pd_status *pd_message_parse(const ProtobufCMessageDescriptor *type, pd_reader bytes, pd_arena *arena,
-                                        void *out_message);
+PD_MUST_USE pd_status *pd_message_parse(const ProtobufCMessageDescriptor *type, pd_reader bytes,
+                                        pd_arena *arena, void *out_message);
 
 void pd_write_message(pd_writer *writer, const ProtobufCMessage *message);
 

@@ -50,7 +50,8 @@ bool pd_read_raw(pd_reader *reader, void *out_bytes, size_t size) {
   return true;
 }
 
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "fixed fields and tensor bytes are used as they arrive");
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__,
+               "fixed fields and tensor bytes are used as they arrive");
 
 bool pd_read_value(pd_reader *reader, pd_wire_type type, uint64_t *out_value) {
   *out_value = 0;

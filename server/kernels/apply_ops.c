@@ -1,5 +1,5 @@
-// The optimizers' update ops: dense and sparse, on ref and resource variables. Every update holds the locks of
-// its variables, so use_locking is always honoured.
+// The optimizers' update ops: dense and sparse, on ref and resource variables. Every update holds the locks
+// of its variables, so use_locking is always honoured.
 #include "common/tensor/float16.h"
 #include "server/kernels/update.h"
 
@@ -33,12 +33,14 @@ static pd_status *find_layout(pd_kernel *kernel, PD_UNUSED const pd_kernel_setup
   layout *own = kernel->state = pd_arena_alloc(&kernel->arena, 1, sizeof *own);
   if (!own) return pd_out_of_memory();
   own->rule = *(const pd_rule *)kernel->data;
-  own->settings = (pd_rule_settings){.use_nesterov = pd_attr_bool(&kernel->attrs, "use_nesterov"),
-                                     .update_slots = pd_attr_bool(&kernel->attrs, "update_slots"),
-                                     .multiply_linear_by_lr = pd_attr_bool(&kernel->attrs, "multiply_linear_by_lr")};
+  own->settings =
+      (pd_rule_settings){.use_nesterov = pd_attr_bool(&kernel->attrs, "use_nesterov"),
+                         .update_slots = pd_attr_bool(&kernel->attrs, "update_slots"),
+                         .multiply_linear_by_lr = pd_attr_bool(&kernel->attrs, "multiply_linear_by_lr")};
   for (uint32_t input = 0; input < kernel->input_count; input++) {
     const char *name = pd_kernel_input_name(kernel, input);
-    own->spec.variable_count += kernel->inputs[input].passing == PD_PASS_REF || kernel->inputs[input].dtype == PD_RESOURCE;
+    own->spec.variable_count +=
+        kernel->inputs[input].passing == PD_PASS_REF || kernel->inputs[input].dtype == PD_RESOURCE;
     if (strcmp(name, "grad") == 0 || strcmp(name, "delta") == 0) own->spec.operand = input;
     if (strcmp(name, "indices") == 0) own->spec.indices = input;
     for (int i = 0; i < PD_HYPER_COUNT; i++) {
@@ -48,7 +50,8 @@ static pd_status *find_layout(pd_kernel *kernel, PD_UNUSED const pd_kernel_setup
   return NULL;
 }
 
-static pd_status *read_hyperparameters(const pd_context *context, const layout *own, hyperparameters *values) {
+static pd_status *read_hyperparameters(const pd_context *context, const layout *own,
+                                       hyperparameters *values) {
   pd_dtype dtype = context->inputs[own->spec.operand]->dtype;
   for (size_t i = 0; i < PD_HYPER_COUNT; i++) {
     if (!own->input_of[i]) continue;
@@ -67,18 +70,22 @@ static pd_status *read_hyperparameters(const pd_context *context, const layout *
   return NULL;
 }
 
-// TensorFlow checks these for FTRL and proximal Adagrad only.
+// TensorFlow checks these for sparse FTRL and proximal Adagrad only.
 static pd_status *check_ranges(const layout *own, pd_dtype dtype, const hyperparameters *values) {
-  if (own->rule != PD_RULE_FTRL && own->rule != PD_RULE_PROXIMAL_ADAGRAD) return NULL;
+  if (own->rule != PD_RULE_PROXIMAL_ADAGRAD && (own->rule != PD_RULE_FTRL || !own->spec.indices)) return NULL;
   double value[PD_HYPER_COUNT];
-  for (int i = 0; i < PD_HYPER_COUNT; i++) value[i] = dtype == PD_FLOAT64 ? values->float64[i] : values->float32[i];
+  for (int i = 0; i < PD_HYPER_COUNT; i++)
+    value[i] = dtype == PD_FLOAT64 ? values->float64[i] : values->float32[i];
   double lr = value[PD_HYPER_lr];
-  PD_REQUIRE(lr > 0 || (lr == 0 && own->settings.multiply_linear_by_lr), "lr must be positive, but is %g", lr);
+  PD_REQUIRE(lr > 0 || (lr == 0 && own->settings.multiply_linear_by_lr), "lr must be positive, but is %g",
+             lr);
   static const int penalties[] = {PD_HYPER_l1, PD_HYPER_l2, PD_HYPER_l2_shrinkage};
   for (size_t i = 0; i < PD_COUNT_OF(penalties); i++) {
-    PD_REQUIRE(value[penalties[i]] >= 0, "%s must be 0 or more, but is %g", hyperparameter_names[penalties[i]], value[penalties[i]]);
+    PD_REQUIRE(value[penalties[i]] >= 0, "%s must be 0 or more, but is %g",
+               hyperparameter_names[penalties[i]], value[penalties[i]]);
   }
-  PD_REQUIRE(value[PD_HYPER_lr_power] <= 0, "lr_power must be 0 or less, but is %g", value[PD_HYPER_lr_power]);
+  PD_REQUIRE(value[PD_HYPER_lr_power] <= 0, "lr_power must be 0 or less, but is %g",
+             value[PD_HYPER_lr_power]);
   return NULL;
 }
 
@@ -93,9 +100,11 @@ static void apply_widened_span(const void *context, void *const *state, const vo
   for (size_t at = 0; at < count; at += WIDENED) {
     size_t size = PD_MIN(count - at, WIDENED);
     pd_widen(own->dtype, wide_gradient, (const uint16_t *)gradient + at, size);
-    for (int i = 0; i < own->variable_count; i++) pd_widen(own->dtype, wide[i], (uint16_t *)state[i] + at, size);
+    for (int i = 0; i < own->variable_count; i++)
+      pd_widen(own->dtype, wide[i], (uint16_t *)state[i] + at, size);
     own->loop((void *[]){wide[0], wide[1], wide[2], wide[3]}, wide_gradient, size, &own->settings);
-    for (int i = 0; i < own->variable_count; i++) pd_narrow(own->dtype, (uint16_t *)state[i] + at, wide[i], size);
+    for (int i = 0; i < own->variable_count; i++)
+      pd_narrow(own->dtype, (uint16_t *)state[i] + at, wide[i], size);
   }
 }
 
@@ -111,7 +120,8 @@ static pd_status *apply(pd_context *context) {
   pd_update_spec spec = own->spec;
   spec.apply = pd_dtype_is_narrow(dtype) ? apply_widened_span : apply_span;
   spec.context = &how;
-  return pd_update_variables(context, &spec);
+  // TensorFlow's code, in these ops alone, for a resource variable that does not exist.
+  return pd_status_recode(pd_update_variables(context, &spec), PD_NOT_FOUND, PD_INTERNAL);
 }
 
 // Each optimizer's inputs. V makes a variable's argument, and IDS stands where the sparse op has its indices.
@@ -119,9 +129,12 @@ static pd_status *apply(pd_context *context) {
 #define ADADELTA(V, IDS) V(var) V(accum) V(accum_update) "lr:T rho:T epsilon:T grad:T" IDS
 #define ADAGRAD(V, IDS) V(var) V(accum) "lr:T grad:T" IDS
 #define ADAGRAD_V2(V, IDS) V(var) V(accum) "lr:T epsilon:T grad:T" IDS
-#define ADAGRAD_DA(V, IDS) V(var) V(gradient_accumulator) V(gradient_squared_accumulator) "grad:T" IDS " lr:T l1:T l2:T global_step:int64"
+#define ADAGRAD_DA(V, IDS) \
+  V(var)                   \
+  V(gradient_accumulator) V(gradient_squared_accumulator) "grad:T" IDS " lr:T l1:T l2:T global_step:int64"
 #define ADAM(V, IDS) V(var) V(m) V(v) "beta1_power:T beta2_power:T lr:T beta1:T beta2:T epsilon:T grad:T"
-#define AMSGRAD(V, IDS) V(var) V(m) V(v) V(vhat) "beta1_power:T beta2_power:T lr:T beta1:T beta2:T epsilon:T grad:T"
+#define AMSGRAD(V, IDS) \
+  V(var) V(m) V(v) V(vhat) "beta1_power:T beta2_power:T lr:T beta1:T beta2:T epsilon:T grad:T"
 #define ADAMAX(V, IDS) V(var) V(m) V(v) "beta1_power:T lr:T beta1:T beta2:T epsilon:T grad:T"
 #define ADD_SIGN(V, IDS) V(var) V(m) "lr:T alpha:T sign_decay:T beta:T grad:T"
 #define POWER_SIGN(V, IDS) V(var) V(m) "lr:T logbase:T sign_decay:T beta:T grad:T"
@@ -145,13 +158,15 @@ static pd_status *apply(pd_context *context) {
 #define INDICES " indices:Tindices"
 #define APPLY_OP(name, signature, attrs, rule) \
   PD_OP(name, signature, attrs, .compute = apply, .init = find_layout, .data = &(const pd_rule){rule})
-#define RESOURCE_DENSE(name, INPUTS, attrs, rule) APPLY_OP("ResourceApply" name, INPUTS(HANDLE, "") " ->", attrs, rule)
+#define RESOURCE_DENSE(name, INPUTS, attrs, rule) \
+  APPLY_OP("ResourceApply" name, INPUTS(HANDLE, "") " ->", attrs, rule)
 #define RESOURCE_SPARSE(name, INPUTS, attrs, rule) \
   APPLY_OP("ResourceSparseApply" name, INPUTS(HANDLE, INDICES) " ->", attrs " Tindices:type{index}", rule)
 #define DENSE(name, INPUTS, attrs, rule) \
   APPLY_OP("Apply" name, INPUTS(REF, "") " -> out:&T", attrs, rule), RESOURCE_DENSE(name, INPUTS, attrs, rule)
-#define SPARSE(name, INPUTS, attrs, rule) \
-  APPLY_OP("SparseApply" name, INPUTS(REF, INDICES) " -> out:&T", attrs " Tindices:type{index}", rule), RESOURCE_SPARSE(name, INPUTS, attrs, rule)
+#define SPARSE(name, INPUTS, attrs, rule)                                                               \
+  APPLY_OP("SparseApply" name, INPUTS(REF, INDICES) " -> out:&T", attrs " Tindices:type{index}", rule), \
+      RESOURCE_SPARSE(name, INPUTS, attrs, rule)
 #define DENSE_AND_SPARSE(...) DENSE(__VA_ARGS__), SPARSE(__VA_ARGS__)
 
 static const pd_op_def ops[] = {

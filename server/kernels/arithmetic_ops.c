@@ -2,6 +2,7 @@
 #include <tgmath.h>
 
 #include "server/kernels/elementwise.h"
+#include "server/kernels/walk.h"
 
 PD_EACH_NUMBER(PD_BINARY_LOOP, add, x + y)
 PD_EACH_NUMBER(PD_BINARY_LOOP, subtract, x - y)
@@ -30,13 +31,45 @@ PD_EACH_INEXACT(PD_UNARY_LOOP, inverse_root, 1 / sqrt(x))
 static const pd_unary_op negate = {.loops = {PD_EACH_NUMBER(PD_LOOP_ENTRY, negate)}};
 static const pd_unary_op square = {.loops = {PD_EACH_NUMBER(PD_LOOP_ENTRY, square)}};
 static const pd_unary_op root = {.loops = {PD_EACH_INEXACT(PD_LOOP_ENTRY, root)}, .hot = PD_HOT_SQRT};
-static const pd_unary_op inverse_root = {.loops = {PD_EACH_INEXACT(PD_LOOP_ENTRY, inverse_root)}, .hot = PD_HOT_RSQRT};
+static const pd_unary_op inverse_root = {.loops = {PD_EACH_INEXACT(PD_LOOP_ENTRY, inverse_root)},
+                                         .hot = PD_HOT_RSQRT};
 
-#define UNARY(name, types, op) PD_OP(name, "x:T -> y:T", "T:type{" types "}", .compute = pd_unary_compute, .data = &(op))
-#define BINARY(name, types, op) PD_OP(name, "x:T y:T -> z:T", "T:type{" types "}", .compute = pd_binary_compute, .data = &(op))
+typedef struct join_job {
+  const pd_context *context;
+  bool out_of_memory;
+} join_job;
+
+static void join_strings(void *job, const pd_walk_run *run) {
+  join_job *own = job;
+  pd_blob **joined = pd_tensor_at(own->context->outputs[0], run->position);
+  for (int64_t i = 0; i < run->count && !own->out_of_memory; i++) {
+    pd_bytes x = pd_tensor_string(own->context->inputs[0], run->offsets[0] + i * run->strides[0]);
+    pd_bytes y = pd_tensor_string(own->context->inputs[1], run->offsets[1] + i * run->strides[1]);
+    joined[i] = pd_blob_new((pd_bytes){NULL, x.size + y.size});
+    own->out_of_memory = !joined[i];
+    if (joined[i]) memcpy(mempcpy(joined[i]->bytes, x.data, x.size), y.data, y.size);
+  }
+}
+
+static pd_status *add_or_join(pd_context *context) {
+  if (context->inputs[0]->dtype != PD_STRING) return pd_binary_compute(context);
+  pd_shape shape;
+  pd_walk walk;
+  PD_TRY(pd_broadcast((pd_dims[]){pd_tensor_dims(context->inputs[0]), pd_tensor_dims(context->inputs[1])}, 2,
+                      &shape, &walk));
+  PD_TRY(pd_output_new(context, 0, pd_shape_dims(&shape)));
+  join_job job = {context, false};
+  pd_walk_all(&walk, NULL, 0, join_strings, &job);
+  return job.out_of_memory ? pd_out_of_memory() : NULL;
+}
+
+#define UNARY(name, types, op) \
+  PD_OP(name, "x:T -> y:T", "T:type{" types "}", .compute = pd_unary_compute, .data = &(op))
+#define BINARY(name, types, op) \
+  PD_OP(name, "x:T y:T -> z:T", "T:type{" types "}", .compute = pd_binary_compute, .data = &(op))
 
 static const pd_op_def ops[] = {
-    BINARY("Add", "number", pd_add),
+    PD_OP("Add", "x:T y:T -> z:T", "T:type{number,string}", .compute = add_or_join, .data = &pd_add),
     BINARY("AddV2", "number", pd_add),
     BINARY("Sub", "number", pd_subtract),
     BINARY("Mul", "number", pd_multiply),

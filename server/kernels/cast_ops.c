@@ -7,18 +7,18 @@
 
 enum { PIECE = 256 };  // elements at a time, where a conversion has two stages
 
-#define CONVERT_TO(dtype, To, From) \
-  case dtype: \
+#define CONVERT_TO(dtype, To, From)                                                 \
+  case dtype:                                                                       \
     for (size_t i = 0; i < count; i++) ((To *)to)[i] = (To)((const From *)from)[i]; \
     break;
 
-#define DEFINE_CONVERTER(name, From) \
-  static void name(pd_dtype to_dtype, void *to, const void *from, size_t count) { \
-    switch (to_dtype) { \
-      PD_EACH_NUMBER(CONVERT_TO, From) \
-      default: \
+#define DEFINE_CONVERTER(name, From)                                                               \
+  static void name(pd_dtype to_dtype, void *to, const void *from, size_t count) {                  \
+    switch (to_dtype) {                                                                            \
+      PD_EACH_NUMBER(CONVERT_TO, From)                                                             \
+      default:                                                                                     \
         for (size_t i = 0; i < count; i++) ((bool *)to)[i] = (double)((const From *)from)[i] != 0; \
-    } \
+    }                                                                                              \
   }
 
 DEFINE_CONVERTER(from_float32, float)
@@ -35,10 +35,13 @@ DEFINE_CONVERTER(from_uint32, uint32_t)
 DEFINE_CONVERTER(from_uint64, uint64_t)
 
 static void (*const converters[PD_DTYPE_COUNT])(pd_dtype, void *, const void *, size_t) = {
-    [PD_FLOAT32] = from_float32, [PD_FLOAT64] = from_float64, [PD_COMPLEX64] = from_complex64,
-    [PD_COMPLEX128] = from_complex128, [PD_INT8] = from_int8, [PD_INT16] = from_int16, [PD_INT32] = from_int32,
-    [PD_INT64] = from_int64, [PD_UINT8] = from_uint8, [PD_UINT16] = from_uint16, [PD_UINT32] = from_uint32,
-    [PD_UINT64] = from_uint64, [PD_BOOL] = from_uint8,
+    [PD_FLOAT32] = from_float32,     [PD_FLOAT64] = from_float64,
+    [PD_COMPLEX64] = from_complex64, [PD_COMPLEX128] = from_complex128,
+    [PD_INT8] = from_int8,           [PD_INT16] = from_int16,
+    [PD_INT32] = from_int32,         [PD_INT64] = from_int64,
+    [PD_UINT8] = from_uint8,         [PD_UINT16] = from_uint16,
+    [PD_UINT32] = from_uint32,       [PD_UINT64] = from_uint64,
+    [PD_BOOL] = from_uint8,
 };
 
 void pd_cast_elements(pd_dtype to_dtype, void *to, pd_dtype from_dtype, const void *from, size_t count) {
@@ -66,8 +69,8 @@ void pd_cast_elements(pd_dtype to_dtype, void *to, pd_dtype from_dtype, const vo
 
 // 0 for a type that is not floating.
 static int mantissa_bits(pd_dtype dtype) {
-  static const int bits[PD_DTYPE_COUNT] = {[PD_BFLOAT16] = 7, [PD_FLOAT16] = 10, [PD_FLOAT32] = 23, [PD_COMPLEX64] = 23,
-                                           [PD_FLOAT64] = 52, [PD_COMPLEX128] = 52};
+  static const int bits[PD_DTYPE_COUNT] = {[PD_BFLOAT16] = 7,   [PD_FLOAT16] = 10, [PD_FLOAT32] = 23,
+                                           [PD_COMPLEX64] = 23, [PD_FLOAT64] = 52, [PD_COMPLEX128] = 52};
   return bits[dtype];
 }
 
@@ -86,7 +89,8 @@ static void clear_low_bits(pd_tensor *tensor, int bits) {
 static void cast_range(void *job, int64_t begin, int64_t end) {
   const pd_context *context = job;
   const pd_tensor *from = context->inputs[0], *to = context->outputs[0];
-  pd_cast_elements(to->dtype, pd_tensor_at(to, begin), from->dtype, pd_tensor_at(from, begin), (size_t)(end - begin));
+  pd_cast_elements(to->dtype, pd_tensor_at(to, begin), from->dtype, pd_tensor_at(from, begin),
+                   (size_t)(end - begin));
 }
 
 static pd_status *cast(pd_context *context) {
@@ -97,8 +101,11 @@ static pd_status *cast(pd_context *context) {
     return NULL;
   }
   PD_TRY(pd_output_new(context, 0, pd_tensor_dims(from)));
-  int lost_bits = mantissa_bits(to_dtype) && !pd_dtype_is_narrow(from->dtype) ? mantissa_bits(from->dtype) - mantissa_bits(to_dtype) : 0;
-  if (lost_bits > 0 && pd_attr_bool(pd_attrs_of(context), "Truncate")) {
+  int lost_bits = mantissa_bits(to_dtype) && !pd_dtype_is_narrow(from->dtype)
+                      ? mantissa_bits(from->dtype) - mantissa_bits(to_dtype)
+                      : 0;
+  bool always_rounds = mantissa_bits(from->dtype) == 52 && to_dtype == PD_BFLOAT16;  // as in TensorFlow
+  if (lost_bits > 0 && !always_rounds && pd_attr_bool(pd_attrs_of(context), "Truncate")) {
     PD_TRY(pd_tensor_clone(from, &context->inputs[0]));
     pd_tensor_release(from);
     clear_low_bits(context->inputs[0], lost_bits);
@@ -115,6 +122,7 @@ static pd_status *check_types(pd_kernel *kernel, PD_UNUSED const pd_kernel_setup
 }
 
 static const pd_op_def ops[] = {
-    PD_OP("Cast", "x:SrcT -> y:DstT", "SrcT:type DstT:type Truncate:bool=false", .compute = cast, .init = check_types),
+    PD_OP("Cast", "x:SrcT -> y:DstT", "SrcT:type DstT:type Truncate:bool=false", .compute = cast,
+          .init = check_types),
 };
 PD_OP_FAMILY(cast, ops);

@@ -23,8 +23,8 @@ static pd_status *read_constant(pd_kernel *kernel, PD_UNUSED const pd_kernel_set
   pd_shape shape;
   size_t size;
   PD_TRY(pd_tensor_peek(pd_reader_of(proto), &dtype, &shape));
-  PD_REQUIRE(dtype == kernel->outputs[0].dtype, "its value has type %s, but its dtype is %s", pd_dtype_name(dtype),
-             pd_dtype_name(kernel->outputs[0].dtype));
+  PD_REQUIRE(dtype == kernel->outputs[0].dtype, "its value has type %s, but its dtype is %s",
+             pd_dtype_name(dtype), pd_dtype_name(kernel->outputs[0].dtype));
   PD_TRY(pd_tensor_check_size(dtype, pd_shape_dims(&shape), &size));
   if (size < MIN_LAZY_SIZE || size / MIN_LAZY_RATIO < proto.size) {
     pd_tensor *value;
@@ -45,7 +45,8 @@ static void free_constant(pd_kernel *kernel) {
 
 static pd_status *placeholder(pd_context *context) {
   return pd_invalid("You must feed a value for this placeholder, with dtype %s and shape %s",
-                    pd_dtype_name(context->kernel->outputs[0].dtype), PD_DIMS_TEXT(pd_attr_shape(pd_attrs_of(context), "shape")));
+                    pd_dtype_name(context->kernel->outputs[0].dtype),
+                    PD_DIMS_TEXT(pd_attr_shape(pd_attrs_of(context), "shape")));
 }
 
 static void fill_range(void *job, int64_t begin, int64_t end) {
@@ -65,7 +66,8 @@ static pd_status *fill(pd_context *context) {
   }
   if (value->rank != 1 || value->count != 1) PD_TRY(pd_input_check_rank(context, 1, 0));
   PD_TRY(pd_output_new(context, 0, pd_shape_dims(&shape)));
-  pd_parallel_for(context->pool, context->outputs[0]->count, pd_dtype_size(value->dtype), fill_range, context);
+  pd_parallel_for(context->pool, context->outputs[0]->count, pd_dtype_size(value->dtype), fill_range,
+                  context);
   return NULL;
 }
 
@@ -81,9 +83,12 @@ static pd_status *zeros_like(pd_context *context) {
 static const pd_op_def ops[] = {
     PD_OP("Const", "-> output:dtype", "value:tensor dtype:type", .compute = constant, .init = read_constant,
           .destroy = free_constant, .flags = PD_OP_CHEAP),
-    PD_OP("Placeholder", "-> output:dtype", "dtype:type shape:shape=?", .compute = placeholder, .flags = PD_OP_CHEAP),
-    PD_OP("PlaceholderV2", "-> output:dtype", "dtype:type shape:shape", .compute = placeholder, .flags = PD_OP_CHEAP),
-    PD_OP("Fill", "dims:index_type value:T -> output:T", "T:type index_type:type{index}=int32", .compute = fill),
+    PD_OP("Placeholder", "-> output:dtype", "dtype:type shape:shape=?", .compute = placeholder,
+          .flags = PD_OP_CHEAP),
+    PD_OP("PlaceholderV2", "-> output:dtype", "dtype:type shape:shape", .compute = placeholder,
+          .flags = PD_OP_CHEAP),
+    PD_OP("Fill", "dims:index_type value:T -> output:T", "T:type index_type:type{index}=int32",
+          .compute = fill),
     PD_OP("ZerosLike", "x:~T -> y:T", "T:type", .compute = zeros_like),
 };
 PD_OP_FAMILY(constant, ops);

@@ -46,8 +46,9 @@ static pd_status *merge(pd_context *context) {
 #define FORWARDING(name, signature, attrs, op_role) \
   PD_OP(name, signature, attrs, .compute = forward_all, .flags = PD_OP_CHEAP, .role = (op_role))
 #define ROUTING(function) .compute = (function), .flags = PD_OP_CHEAP | PD_OP_DEAD_OUTPUTS
-#define BORDER(name, attrs, op_role) \
-  FORWARDING(name, "data:~T -> output:~T", attrs, op_role), FORWARDING("Ref" name, "data:&T -> output:&T", attrs, op_role)
+#define BORDER(name, attrs, op_role)                        \
+  FORWARDING(name, "data:~T -> output:~T", attrs, op_role), \
+      FORWARDING("Ref" name, "data:&T -> output:&T", attrs, op_role)
 
 static const pd_op_def ops[] = {
     PD_OP("NoOp", "->", "", .compute = do_nothing, .flags = PD_OP_CHEAP),
@@ -58,16 +59,22 @@ static const pd_op_def ops[] = {
     FORWARDING("StopGradient", "input:~T -> output:~T", "T:type", PD_ROLE_PLAIN),
     // Their other attrs matter only while a graph is being built.
     FORWARDING("PreventGradient", "input:~T -> output:~T", "T:type message:string=''", PD_ROLE_PLAIN),
-    FORWARDING("PlaceholderWithDefault", "input:~dtype -> output:~dtype", "dtype:type shape:shape", PD_ROLE_PLAIN),
+    FORWARDING("PlaceholderWithDefault", "input:~dtype -> output:~dtype", "dtype:type shape:shape",
+               PD_ROLE_PLAIN),
     // A value never changes, so reading it is enough.
     FORWARDING("Snapshot", "input:T -> output:T", "T:type", PD_ROLE_PLAIN),
     FORWARDING("LoopCond", "input:bool -> output:bool", "", PD_ROLE_PLAIN),
     PD_OP("Switch", "data:~T pred:bool -> output_false:~T output_true:~T", "T:type", ROUTING(switch_on_bool)),
-    PD_OP("RefSwitch", "data:&T pred:bool -> output_false:&T output_true:&T", "T:type", ROUTING(switch_on_bool)),
-    PD_OP("_SwitchN", "data:~T output_index:int32 -> outputs:~num_outs*T", "num_outs:int>=1 T:type", ROUTING(switch_on_index)),
-    PD_OP("Merge", "inputs:~N*T -> output:~T value_index:int32", "T:type N:int>=1", .compute = merge, .flags = PD_OP_CHEAP, .role = PD_ROLE_MERGE),
-    PD_OP("RefMerge", "inputs:&N*T -> output:&T value_index:int32", "T:type N:int>=1", .compute = merge, .flags = PD_OP_CHEAP, .role = PD_ROLE_MERGE),
-    BORDER("Enter", "T:type frame_name:string is_constant:bool=false parallel_iterations:int=10", PD_ROLE_ENTER),
+    PD_OP("RefSwitch", "data:&T pred:bool -> output_false:&T output_true:&T", "T:type",
+          ROUTING(switch_on_bool)),
+    PD_OP("_SwitchN", "data:~T output_index:int32 -> outputs:~num_outs*T", "num_outs:int>=1 T:type",
+          ROUTING(switch_on_index)),
+    PD_OP("Merge", "inputs:~N*T -> output:~T value_index:int32", "T:type N:int>=1", .compute = merge,
+          .flags = PD_OP_CHEAP, .role = PD_ROLE_MERGE),
+    PD_OP("RefMerge", "inputs:&N*T -> output:&T value_index:int32", "T:type N:int>=1", .compute = merge,
+          .flags = PD_OP_CHEAP, .role = PD_ROLE_MERGE),
+    BORDER("Enter", "T:type frame_name:string is_constant:bool=false parallel_iterations:int=10",
+           PD_ROLE_ENTER),
     BORDER("Exit", "T:type", PD_ROLE_EXIT),
     BORDER("NextIteration", "T:type", PD_ROLE_NEXT_ITERATION),
 };

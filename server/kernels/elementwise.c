@@ -32,8 +32,8 @@ void pd_unary_apply(const pd_unary_op *op, pd_dtype dtype, void *out, const void
   }
 }
 
-static void apply_widened(const pd_binary_op *op, pd_dtype dtype, void *out, const uint16_t *xs, const uint16_t *ys,
-                          size_t count, pd_operands operands) {
+static void apply_widened(const pd_binary_op *op, pd_dtype dtype, void *out, const uint16_t *xs,
+                          const uint16_t *ys, size_t count, pd_operands operands) {
   float x[WIDENED], y[WIDENED], result[WIDENED];
   for (size_t at = 0; at < count; at += WIDENED) {
     size_t size = PD_MIN(count - at, WIDENED);
@@ -44,8 +44,8 @@ static void apply_widened(const pd_binary_op *op, pd_dtype dtype, void *out, con
   }
 }
 
-void pd_binary_apply(const pd_binary_op *op, pd_dtype dtype, void *out, const void *xs, const void *ys, size_t count,
-                     pd_operands operands) {
+void pd_binary_apply(const pd_binary_op *op, pd_dtype dtype, void *out, const void *xs, const void *ys,
+                     size_t count, pd_operands operands) {
   pd_binary_loop *loop = binary_loop(op, dtype);
   if (PD_LIKELY(loop)) {
     loop(out, xs, ys, count, operands);
@@ -68,22 +68,29 @@ static size_t element_cost(const pd_tensor *x, size_t arrays, unsigned cost) {
 
 static void unary_range(void *context, int64_t begin, int64_t end) {
   const job *own = context;
-  pd_unary_apply(own->op, own->x->dtype, pd_tensor_at(own->out, begin), pd_tensor_at(own->x, begin), (size_t)(end - begin));
+  pd_unary_apply(own->op, own->x->dtype, pd_tensor_at(own->out, begin), pd_tensor_at(own->x, begin),
+                 (size_t)(end - begin));
 }
 
 pd_status *pd_unary_compute(pd_context *context) {
   const pd_unary_op *op = context->kernel->data;
   const pd_tensor *x = context->inputs[0];
-  if (!pd_output_try_reuse(context, 0, 0, pd_tensor_dims(x))) PD_TRY(pd_output_new(context, 0, pd_tensor_dims(x)));
-  pd_parallel_for(context->pool, x->count, element_cost(x, 2, op->cost), unary_range, &(job){op, context->outputs[0], x, NULL});
+  if (!pd_output_try_reuse(context, 0, 0, pd_tensor_dims(x)))
+    PD_TRY(pd_output_new(context, 0, pd_tensor_dims(x)));
+  pd_parallel_for(context->pool, x->count, element_cost(x, 2, op->cost), unary_range,
+                  &(job){op, context->outputs[0], x, NULL});
   return NULL;
 }
 
 static void binary_run(void *context, const pd_walk_run *run) {
   const job *own = context;
-  pd_operands operands = run->count == 1 ? PD_BOTH_VARY : !run->strides[0] ? PD_X_FIXED : !run->strides[1] ? PD_Y_FIXED : PD_BOTH_VARY;
-  pd_binary_apply(own->op, own->x->dtype, pd_tensor_at(own->out, run->position), pd_tensor_at(own->x, run->offsets[0]),
-                  pd_tensor_at(own->y, run->offsets[1]), (size_t)run->count, operands);
+  pd_operands operands = run->count == 1    ? PD_BOTH_VARY
+                         : !run->strides[0] ? PD_X_FIXED
+                         : !run->strides[1] ? PD_Y_FIXED
+                                            : PD_BOTH_VARY;
+  pd_binary_apply(own->op, own->x->dtype, pd_tensor_at(own->out, run->position),
+                  pd_tensor_at(own->x, run->offsets[0]), pd_tensor_at(own->y, run->offsets[1]),
+                  (size_t)run->count, operands);
 }
 
 PD_INLINE pd_status *make_output(pd_context *context, pd_dims dims) {
@@ -98,7 +105,8 @@ __attribute__((noinline)) static pd_status *broadcast_compute(pd_context *contex
   pd_walk walk;
   PD_TRY(pd_broadcast((pd_dims[]){pd_tensor_dims(x), pd_tensor_dims(y)}, 2, &shape, &walk));
   PD_TRY(make_output(context, pd_shape_dims(&shape)));
-  pd_walk_all(&walk, context->pool, element_cost(x, 3, op->cost), binary_run, &(job){op, context->outputs[0], x, y});
+  pd_walk_all(&walk, context->pool, element_cost(x, 3, op->cost), binary_run,
+              &(job){op, context->outputs[0], x, y});
   return NULL;
 }
 
@@ -107,7 +115,10 @@ pd_status *pd_binary_compute(pd_context *context) {
   bool same = pd_tensor_same_shape(x, y);
   if (larger->count > FEW_ELEMENTS || (!same && x->rank && y->rank)) return broadcast_compute(context);
   PD_TRY(make_output(context, pd_tensor_dims(larger)));
-  pd_binary_apply(context->kernel->data, x->dtype, context->outputs[0]->data, x->data, y->data, (size_t)larger->count,
-                  same ? PD_BOTH_VARY : x->rank ? PD_Y_FIXED : PD_X_FIXED);
+  pd_binary_apply(context->kernel->data, x->dtype, context->outputs[0]->data, x->data, y->data,
+                  (size_t)larger->count,
+                  same      ? PD_BOTH_VARY
+                  : x->rank ? PD_Y_FIXED
+                            : PD_X_FIXED);
   return NULL;
 }

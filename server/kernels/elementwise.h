@@ -27,8 +27,8 @@ extern const pd_binary_op pd_add, pd_subtract, pd_multiply, pd_divide, pd_minimu
 
 // One loop on this thread, for any type that the op takes.
 void pd_unary_apply(const pd_unary_op *op, pd_dtype dtype, void *out, const void *xs, size_t count);
-void pd_binary_apply(const pd_binary_op *op, pd_dtype dtype, void *out, const void *xs, const void *ys, size_t count,
-                     pd_operands operands);
+void pd_binary_apply(const pd_binary_op *op, pd_dtype dtype, void *out, const void *xs, const void *ys,
+                     size_t count, pd_operands operands);
 
 // Kernels whose `data` is the op.
 pd_compute_fn pd_unary_compute, pd_binary_compute;

@@ -5,11 +5,21 @@
 #include "server/runtime/runtime.h"
 
 // Field numbers of ResourceHandleProto and its DtypeAndShape.
-enum { DEVICE = 1, CONTAINER = 2, NAME = 3, HASH_CODE = 4, TYPE_NAME = 5, DTYPE_AND_SHAPE = 6, DTYPE = 1, SHAPE = 2 };
+enum {
+  DEVICE = 1,
+  CONTAINER = 2,
+  NAME = 3,
+  HASH_CODE = 4,
+  TYPE_NAME = 5,
+  DTYPE_AND_SHAPE = 6,
+  DTYPE = 1,
+  SHAPE = 2
+};
 
-pd_status *pd_resource_key_of_node(pd_kernel *kernel, const pd_kernel_setup *setup, const pd_resource_kind *kind,
-                                   pd_resource_key *out_key) {
-  pd_bytes container = pd_attr_bytes(&kernel->attrs, "container"), name = pd_attr_bytes(&kernel->attrs, "shared_name");
+pd_status *pd_resource_key_of_node(pd_kernel *kernel, const pd_kernel_setup *setup,
+                                   const pd_resource_kind *kind, pd_resource_key *out_key) {
+  pd_bytes container = pd_attr_bytes(&kernel->attrs, "container"),
+           name = pd_attr_bytes(&kernel->attrs, "shared_name");
   if (!container.size) container = pd_bytes_of(setup->session->runtime->job);
   if (!name.size) {
     name = pd_bytes_of(setup->node_name);
@@ -28,7 +38,8 @@ static void write_handle(pd_writer *writer, const char *device, const pd_handle_
   pd_write_bytes_field(writer, TYPE_NAME, pd_bytes_of(spec->kind->type_name));
   if (!spec->dtype) return;
   size_t shape_size = pd_shape_encoded_size(spec->shape);
-  pd_write_field_header(writer, DTYPE_AND_SHAPE, pd_number_field_size(DTYPE, spec->dtype) + pd_bytes_field_size(SHAPE, shape_size));
+  pd_write_field_header(writer, DTYPE_AND_SHAPE,
+                        pd_number_field_size(DTYPE, spec->dtype) + pd_bytes_field_size(SHAPE, shape_size));
   pd_write_number_field(writer, DTYPE, spec->dtype);
   pd_write_field_header(writer, SHAPE, shape_size);
   pd_shape_encode(writer, spec->shape);
@@ -67,7 +78,8 @@ static pd_status *read_key(const pd_session *session, pd_bytes proto, pd_resourc
   out_key->container = texts[CONTAINER];
   out_key->name = texts[NAME];
   pd_status *status = pd_session_find_device(session, texts[DEVICE], &out_key->device);
-  return status ? pd_status_prefix(status, "the resource '%.*s' is elsewhere", PD_BYTES_ARGS(texts[NAME])) : NULL;
+  return status ? pd_status_prefix(status, "the resource '%.*s' is elsewhere", PD_BYTES_ARGS(texts[NAME]))
+                : NULL;
 }
 
 pd_status *pd_handle_resolve(const pd_context *context, uint32_t input, const pd_resource_kind *kind,
@@ -89,23 +101,25 @@ pd_status *pd_handle_resolve(const pd_context *context, uint32_t input, const pd
 
 pd_status *pd_resource_missing(pd_code code, const pd_resource_key *key) {
   return pd_error(code, "Could not find %s %.*s in container %.*s: it is uninitialized, or has been deleted",
-                  key->kind_code == pd_resource_variable_kind.code ? "variable" : "resource", PD_BYTES_ARGS(key->name),
-                  PD_BYTES_ARGS(key->container));
+                  key->kind_code == pd_resource_variable_kind.code ? "variable" : "resource",
+                  PD_BYTES_ARGS(key->name), PD_BYTES_ARGS(key->container));
 }
 
-pd_status *pd_input_resource(const pd_context *context, uint32_t input, const pd_resource_kind *kind, pd_resource **out_resource) {
+pd_status *pd_input_resource(const pd_context *context, uint32_t input, const pd_resource_kind *kind,
+                             pd_resource **out_resource) {
   pd_resource_key key;
   PD_TRY(pd_handle_resolve(context, input, kind, &key, out_resource));
   return *out_resource ? NULL : pd_resource_missing(PD_NOT_FOUND, &key);
 }
 
 pd_status *pd_variable_check_dtype(const pd_variable *variable, pd_dtype dtype) {
-  PD_REQUIRE(!dtype || variable->dtype == dtype, "the variable %s holds %s, not %s", variable->resource.key.name.data,
-             pd_dtype_name(variable->dtype), pd_dtype_name(dtype));
+  PD_REQUIRE(!dtype || variable->dtype == dtype, "the variable %s holds %s, not %s",
+             variable->resource.key.name.data, pd_dtype_name(variable->dtype), pd_dtype_name(dtype));
   return NULL;
 }
 
-pd_status *pd_input_variable(const pd_context *context, uint32_t input, pd_dtype dtype, pd_variable **out_variable) {
+pd_status *pd_input_variable(const pd_context *context, uint32_t input, pd_dtype dtype,
+                             pd_variable **out_variable) {
   pd_resource *resource;
   if (context->inputs[input]->dtype == PD_VARIABLE_REF) {
     resource = &pd_variable_ref_of(context->inputs[input])->variable->resource;

@@ -17,22 +17,25 @@ typedef struct pd_handle_spec {
   pd_resource *anonymous;  // optional; the handle retains it
 } pd_handle_spec;
 
-PD_MUST_USE pd_status *pd_handle_new(const pd_session *session, const pd_handle_spec *spec, pd_tensor **out_handle);
+PD_MUST_USE pd_status *pd_handle_new(const pd_session *session, const pd_handle_spec *spec,
+                                     pd_tensor **out_handle);
 
 // Reads a handle input. The key borrows from it. `*out_resource` is a new reference, or NULL if the resource
 // does not exist. INVALID_ARGUMENT unless the handle is of this task and of `kind`, which NULL leaves open.
-PD_MUST_USE pd_status *pd_handle_resolve(const pd_context *context, uint32_t input, const pd_resource_kind *kind,
-                                         pd_resource_key *out_key, pd_resource **out_resource);
+PD_MUST_USE pd_status *pd_handle_resolve(const pd_context *context, uint32_t input,
+                                         const pd_resource_kind *kind, pd_resource_key *out_key,
+                                         pd_resource **out_resource);
 
 // As above, and NOT_FOUND if the resource does not exist.
-PD_MUST_USE pd_status *pd_input_resource(const pd_context *context, uint32_t input, const pd_resource_kind *kind,
-                                         pd_resource **out_resource);
+PD_MUST_USE pd_status *pd_input_resource(const pd_context *context, uint32_t input,
+                                         const pd_resource_kind *kind, pd_resource **out_resource);
 
 PD_NEW_ERROR pd_status *pd_resource_missing(pd_code code, const pd_resource_key *key);
 
 // A new reference to the variable behind a ref input or a handle, which must hold `dtype` unless that is
 // PD_DTYPE_INVALID.
-PD_MUST_USE pd_status *pd_input_variable(const pd_context *context, uint32_t input, pd_dtype dtype, pd_variable **out_variable);
+PD_MUST_USE pd_status *pd_input_variable(const pd_context *context, uint32_t input, pd_dtype dtype,
+                                         pd_variable **out_variable);
 
 PD_MUST_USE pd_status *pd_variable_check_dtype(const pd_variable *variable, pd_dtype dtype);
 

@@ -14,7 +14,8 @@ static void join_range(void *context, int64_t begin, int64_t end) {
   for (int64_t row = begin; row < end; row++) {
     for (uint32_t i = 0; i < job->part_count; i++) {
       int64_t width = job->parts[i]->count / job->outer;
-      pd_elements_copy(job->output->dtype, pd_tensor_at(job->output, at), pd_tensor_at(job->parts[i], row * width), width);
+      pd_elements_copy(job->output->dtype, pd_tensor_at(job->output, at),
+                       pd_tensor_at(job->parts[i], row * width), width);
       at += width;
     }
   }
@@ -24,8 +25,10 @@ static pd_status *join(pd_context *context, uint32_t part_count, const pd_shape 
   PD_TRY(pd_output_new(context, 0, pd_shape_dims(shape)));
   pd_tensor *output = context->outputs[0];
   if (!output->count) return NULL;
-  join_job job = {context->inputs, part_count, output, pd_dims_product(pd_dims_slice(pd_tensor_dims(output), 0, axis))};
-  pd_parallel_for(context->pool, job.outer, 2 * pd_tensor_bytes(output) / (size_t)job.outer, join_range, &job);
+  join_job job = {context->inputs, part_count, output,
+                  pd_dims_product(pd_dims_slice(pd_tensor_dims(output), 0, axis))};
+  pd_parallel_for(context->pool, job.outer, 2 * pd_tensor_bytes(output) / (size_t)job.outer, join_range,
+                  &job);
   return NULL;
 }
 
@@ -35,8 +38,9 @@ static pd_status *pack(pd_context *context) {
   int axis;
   PD_TRY(pd_resolve_axis(pd_attr_int(pd_attrs_of(context), "axis"), first.rank + 1, &axis));
   for (uint32_t i = 1; i < count; i++) {
-    PD_REQUIRE(pd_dims_equal(first, pd_tensor_dims(context->inputs[i])), "values[0] has shape %s, but values[%u] has shape %s",
-               PD_DIMS_TEXT(first), i, PD_SHAPE_TEXT(context->inputs[i]));
+    PD_REQUIRE(pd_dims_equal(first, pd_tensor_dims(context->inputs[i])),
+               "values[0] has shape %s, but values[%u] has shape %s", PD_DIMS_TEXT(first), i,
+               PD_SHAPE_TEXT(context->inputs[i]));
   }
   pd_shape shape = {0};
   pd_shape_extend(&shape, pd_dims_slice(first, 0, axis));
@@ -58,8 +62,8 @@ static pd_status *concat(pd_context *context) {
     const pd_tensor *part = context->inputs[i];
     shape.sizes[axis] = -1;
     PD_REQUIRE(pd_dims_match(pd_shape_dims(&shape), pd_tensor_dims(part)),
-               "values[0] has shape %s and values[%u] %s, which may differ only along axis %d", PD_SHAPE_TEXT(first), i,
-               PD_SHAPE_TEXT(part), axis);
+               "values[0] has shape %s and values[%u] %s, which may differ only along axis %d",
+               PD_SHAPE_TEXT(first), i, PD_SHAPE_TEXT(part), axis);
     PD_REQUIRE(!__builtin_add_overflow(total, part->sizes[axis], &total), "the result has too many elements");
   }
   shape.sizes[axis] = total;
@@ -68,6 +72,7 @@ static pd_status *concat(pd_context *context) {
 
 static const pd_op_def ops[] = {
     PD_OP("Pack", "values:N*T -> output:T", "N:int>=1 T:type axis:int=0", .compute = pack),
-    PD_OP("ConcatV2", "values:N*T axis:Tidx -> output:T", "N:int>=2 T:type Tidx:type{index}=int32", .compute = concat),
+    PD_OP("ConcatV2", "values:N*T axis:Tidx -> output:T", "N:int>=2 T:type Tidx:type{index}=int32",
+          .compute = concat),
 };
 PD_OP_FAMILY(join, ops);

@@ -23,23 +23,26 @@ typedef double _Complex pd_complex128;
 
 // Each calls X(DTYPE, C_TYPE, ...) for the types of a class.
 #define PD_EACH_FLOAT(X, ...) X(PD_FLOAT32, float, __VA_ARGS__) X(PD_FLOAT64, double, __VA_ARGS__)
-#define PD_EACH_COMPLEX(X, ...) X(PD_COMPLEX64, pd_complex64, __VA_ARGS__) X(PD_COMPLEX128, pd_complex128, __VA_ARGS__)
-#define PD_EACH_SIGNED(X, ...) \
-  X(PD_INT8, int8_t, __VA_ARGS__) X(PD_INT16, int16_t, __VA_ARGS__) X(PD_INT32, int32_t, __VA_ARGS__) X(PD_INT64, int64_t, __VA_ARGS__)
-#define PD_EACH_UNSIGNED(X, ...) \
-  X(PD_UINT8, uint8_t, __VA_ARGS__) X(PD_UINT16, uint16_t, __VA_ARGS__) X(PD_UINT32, uint32_t, __VA_ARGS__) X(PD_UINT64, uint64_t, __VA_ARGS__)
+#define PD_EACH_COMPLEX(X, ...) \
+  X(PD_COMPLEX64, pd_complex64, __VA_ARGS__) X(PD_COMPLEX128, pd_complex128, __VA_ARGS__)
+#define PD_EACH_SIGNED(X, ...)    \
+  X(PD_INT8, int8_t, __VA_ARGS__) \
+  X(PD_INT16, int16_t, __VA_ARGS__) X(PD_INT32, int32_t, __VA_ARGS__) X(PD_INT64, int64_t, __VA_ARGS__)
+#define PD_EACH_UNSIGNED(X, ...)    \
+  X(PD_UINT8, uint8_t, __VA_ARGS__) \
+  X(PD_UINT16, uint16_t, __VA_ARGS__) X(PD_UINT32, uint32_t, __VA_ARGS__) X(PD_UINT64, uint64_t, __VA_ARGS__)
 #define PD_EACH_INT(X, ...) PD_EACH_SIGNED(X, __VA_ARGS__) PD_EACH_UNSIGNED(X, __VA_ARGS__)
 #define PD_EACH_REAL(X, ...) PD_EACH_FLOAT(X, __VA_ARGS__) PD_EACH_INT(X, __VA_ARGS__)
 #define PD_EACH_INEXACT(X, ...) PD_EACH_FLOAT(X, __VA_ARGS__) PD_EACH_COMPLEX(X, __VA_ARGS__)
 #define PD_EACH_NUMBER(X, ...) PD_EACH_REAL(X, __VA_ARGS__) PD_EACH_COMPLEX(X, __VA_ARGS__)
 
 // These define NAME_DTYPE. `formula` speaks of x and y, of type T; the result is converted to R.
-#define PD_UNARY_LOOP_TO(dtype, T, name, R, formula)                   \
+#define PD_UNARY_LOOP_TO(dtype, T, name, R, formula)                    \
   static void name##_##dtype(void *out, const void *xs, size_t count) { \
-    PD_INDEPENDENT for (size_t i = 0; i < count; i++) {                \
-      T x = ((const T *)xs)[i];                                        \
-      ((R *)out)[i] = (R)(formula);                                    \
-    }                                                                  \
+    PD_INDEPENDENT for (size_t i = 0; i < count; i++) {                 \
+      T x = ((const T *)xs)[i];                                         \
+      ((R *)out)[i] = (R)(formula);                                     \
+    }                                                                   \
   }
 
 #define PD_BINARY_PASS(T, R, formula, x_value, y_value) \
@@ -48,17 +51,18 @@ typedef double _Complex pd_complex128;
     ((R *)out)[i] = (R)(formula);                       \
   }
 
-#define PD_BINARY_LOOP_TO(dtype, T, name, R, formula)                                                      \
-  static void name##_##dtype(void *out, const void *xs, const void *ys, size_t count, pd_operands operands) { \
-    if (operands == PD_BOTH_VARY) {                                                                        \
-      PD_BINARY_PASS(T, R, formula, ((const T *)xs)[i], ((const T *)ys)[i])                                \
-    } else if (operands == PD_X_FIXED) {                                                                   \
-      T fixed = *(const T *)xs;                                                                            \
-      PD_BINARY_PASS(T, R, formula, fixed, ((const T *)ys)[i])                                             \
-    } else {                                                                                               \
-      T fixed = *(const T *)ys;                                                                            \
-      PD_BINARY_PASS(T, R, formula, ((const T *)xs)[i], fixed)                                             \
-    }                                                                                                      \
+#define PD_BINARY_LOOP_TO(dtype, T, name, R, formula)                                 \
+  static void name##_##dtype(void *out, const void *xs, const void *ys, size_t count, \
+                             pd_operands operands) {                                  \
+    if (operands == PD_BOTH_VARY) {                                                   \
+      PD_BINARY_PASS(T, R, formula, ((const T *)xs)[i], ((const T *)ys)[i])           \
+    } else if (operands == PD_X_FIXED) {                                              \
+      T fixed = *(const T *)xs;                                                       \
+      PD_BINARY_PASS(T, R, formula, fixed, ((const T *)ys)[i])                        \
+    } else {                                                                          \
+      T fixed = *(const T *)ys;                                                       \
+      PD_BINARY_PASS(T, R, formula, ((const T *)xs)[i], fixed)                        \
+    }                                                                                 \
   }
 
 #define PD_UNARY_LOOP(dtype, T, name, formula) PD_UNARY_LOOP_TO(dtype, T, name, T, formula)

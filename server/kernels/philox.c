@@ -68,7 +68,8 @@ static group uniform_group(const pd_random_spec *spec, pd_dtype dtype, group bit
 static group normal_group(pd_dtype dtype, group bits) {
   group result;
   if (dtype == PD_FLOAT64) {
-    double radius = sqrt(-2 * log(fmax(unit_double(&bits.words[0]), 1e-7))), angle = 2 * M_PI * unit_double(&bits.words[2]);
+    double radius = sqrt(-2 * log(fmax(unit_double(&bits.words[0]), 1e-7))),
+           angle = 2 * M_PI * unit_double(&bits.words[2]);
     return (group){.doubles = {sin(angle) * radius, cos(angle) * radius}};
   }
   for (int i = 0; i < 4; i += 2) {
@@ -91,8 +92,10 @@ static group truncated_group(pd_dtype dtype, pd_philox *generator, int size) {
   for (int filled = 0; filled < size;) {
     group candidates = normal_group(dtype, next_block(generator));
     for (int i = 0; i < size && filled < size; i++) {
-      if (dtype == PD_FLOAT64 && fabs(candidates.doubles[i]) < 2) result.doubles[filled++] = candidates.doubles[i];
-      if (dtype != PD_FLOAT64 && fabsf(candidates.floats[i]) < 2) result.floats[filled++] = candidates.floats[i];
+      if (dtype == PD_FLOAT64 && fabs(candidates.doubles[i]) < 2)
+        result.doubles[filled++] = candidates.doubles[i];
+      if (dtype != PD_FLOAT64 && fabsf(candidates.floats[i]) < 2)
+        result.floats[filled++] = candidates.floats[i];
     }
   }
   return result;
@@ -108,11 +111,12 @@ static void fill_groups(void *context, int64_t begin, int64_t end) {
   const fill_job *job = context;
   pd_distribution distribution = job->spec->distribution;
   pd_dtype dtype = job->tensor->dtype;
-  uint64_t blocks_per_group = distribution == PD_TRUNCATED_NORMAL ? (uint64_t)job->group_size * BLOCKS_PER_TRUNCATED_ELEMENT : 1;
+  uint64_t blocks_per_group =
+      distribution == PD_TRUNCATED_NORMAL ? (uint64_t)job->group_size * BLOCKS_PER_TRUNCATED_ELEMENT : 1;
   for (int64_t index = begin; index < end; index++) {
     pd_philox generator = job->spec->generator;
     pd_philox_skip(&generator, (uint64_t)index * blocks_per_group);
-    group values = distribution == PD_UNIFORM ? uniform_group(job->spec, dtype, next_block(&generator))
+    group values = distribution == PD_UNIFORM  ? uniform_group(job->spec, dtype, next_block(&generator))
                    : distribution == PD_NORMAL ? normal_group(dtype, next_block(&generator))
                                                : truncated_group(dtype, &generator, job->group_size);
     int64_t first = index * job->group_size;

@@ -21,12 +21,15 @@ static void apply_parts(void *context, int64_t first_part, int64_t end_part) {
   int64_t ahead = PD_PREFETCH_ROWS * (int64_t)split->parts;
   for (int64_t i = -ahead; i < job.rows.count; i++) {
     if (i + ahead < job.rows.count && is_own(ids[i + ahead], split->parts, first_part, end_part)) {
-      for (int t = 0; t < job.table_count; t++) pd_prefetch_row((char *)job.tables[t]->data + (size_t)ids[i + ahead] * row_bytes, row_bytes);
+      for (int t = 0; t < job.table_count; t++)
+        pd_prefetch_row((char *)job.tables[t]->data + (size_t)ids[i + ahead] * row_bytes, row_bytes);
     }
     if (i < 0 || !is_own(ids[i], split->parts, first_part, end_part)) continue;
     void *rows[PD_MAX_UPDATED];
-    for (int t = 0; t < job.table_count; t++) rows[t] = (char *)job.tables[t]->data + (size_t)ids[i] * row_bytes;
-    job.apply(job.context, rows, (const char *)job.operand->data + (size_t)i * operand_step, (size_t)job.row_size);
+    for (int t = 0; t < job.table_count; t++)
+      rows[t] = (char *)job.tables[t]->data + (size_t)ids[i] * row_bytes;
+    job.apply(job.context, rows, (const char *)job.operand->data + (size_t)i * operand_step,
+              (size_t)job.row_size);
   }
 }
 

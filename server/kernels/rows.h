@@ -10,7 +10,8 @@ enum { PD_PREFETCH_ROWS = 8 };
 
 // Beyond the first lines of a row, the hardware's own prefetcher has caught on.
 PD_INLINE void pd_prefetch_row(const char *row, size_t bytes) {
-  for (size_t at = 0; at < PD_MIN(bytes, 8 * PD_CACHE_LINE); at += PD_CACHE_LINE) __builtin_prefetch(row + at);
+  for (size_t at = 0; at < PD_MIN(bytes, 8 * PD_CACHE_LINE); at += PD_CACHE_LINE)
+    __builtin_prefetch(row + at);
 }
 
 // Changes `count` elements at the same place in each table, using as many of `operand`.

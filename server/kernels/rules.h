@@ -26,9 +26,11 @@ typedef enum pd_rule {
 } pd_rule;
 
 // The scalar inputs, by their names in TensorFlow's ops.
-#define PD_EACH_HYPERPARAMETER(X) \
-  X(lr) X(alpha) X(rho) X(momentum) X(epsilon) X(l1) X(l2) X(l2_shrinkage) X(lr_power) X(beta) X(beta1) X(beta2) \
-  X(beta1_power) X(beta2_power) X(sign_decay) X(logbase) X(global_step)
+#define PD_EACH_HYPERPARAMETER(X)                                                                 \
+  X(lr)                                                                                           \
+  X(alpha)                                                                                        \
+  X(rho) X(momentum) X(epsilon) X(l1) X(l2) X(l2_shrinkage) X(lr_power) X(beta) X(beta1) X(beta2) \
+      X(beta1_power) X(beta2_power) X(sign_decay) X(logbase) X(global_step)
 
 #define PD_HYPERPARAMETER_INDEX(name) PD_HYPER_##name,
 enum { PD_EACH_HYPERPARAMETER(PD_HYPERPARAMETER_INDEX) PD_HYPER_COUNT };
@@ -39,7 +41,8 @@ typedef struct pd_rule_settings {
 } pd_rule_settings;
 
 // `state` is the variable and then its slots, in the order of the op's inputs.
-typedef void pd_rule_loop(void *const *state, const void *gradient, size_t count, const pd_rule_settings *settings);
+typedef void pd_rule_loop(void *const *state, const void *gradient, size_t count,
+                          const pd_rule_settings *settings);
 
 // For float32, float64, complex64 or complex128.
 pd_rule_loop *pd_rule_loop_for(pd_rule rule, pd_dtype dtype);

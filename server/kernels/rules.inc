@@ -6,8 +6,9 @@
 
 #define T RULE_TYPE
 #define HYPER(name) const T name = ((const T *)settings->hyperparameters)[PD_HYPER_##name]
-#define RULE(name) \
-  static void RULE_NAME(name)(void *const *state, const void *gradient, size_t count, const pd_rule_settings *settings)
+#define RULE(name)                                                                    \
+  static void RULE_NAME(name)(void *const *state, const void *gradient, size_t count, \
+                              const pd_rule_settings *settings)
 #define EACH PD_INDEPENDENT for (size_t i = 0; i < count; i++)
 #define G (((const T *)gradient)[i])
 
@@ -218,7 +219,8 @@ PD_INLINE void RULE_NAME(ftrl_loop)(void *const *state, const void *gradient, si
   HYPER(l2_shrinkage);
   HYPER(lr_power);
   T *var = state[0], *accum = state[1], *linear = state[2];
-  const T scale = settings->multiply_linear_by_lr ? lr : 1, divisor = settings->multiply_linear_by_lr ? 1 : lr;
+  const T scale = settings->multiply_linear_by_lr ? lr : 1,
+          divisor = settings->multiply_linear_by_lr ? 1 : lr;
   const T threshold = l1 * scale;
   EACH {
     T g = G, squares = accum[i] + g * g;

@@ -5,16 +5,22 @@ static pd_status *scatter(pd_context *context) {
   const pd_tensor *updates = context->inputs[2];
   pd_combination how = {context->kernel->data, updates->dtype, updates->rank ? PD_BOTH_VARY : PD_Y_FIXED};
   if (how.op == &pd_divide && pd_dtype_in(updates->dtype, PD_INTS)) {
-    for (int64_t i = 0; i < updates->count; i++) PD_REQUIRE(pd_tensor_int(updates, i), "updates must not contain 0");
+    for (int64_t i = 0; i < updates->count; i++)
+      PD_REQUIRE(pd_tensor_int(updates, i), "updates must not contain 0");
   }
-  return pd_update_variables(context, &(pd_update_spec){.variable_count = 1, .indices = 1, .operand = 2,
-                                                        .operand_may_be_scalar = true, .apply = pd_combine, .context = &how});
+  return pd_update_variables(context, &(pd_update_spec){.variable_count = 1,
+                                                        .indices = 1,
+                                                        .operand = 2,
+                                                        .operand_may_be_scalar = true,
+                                                        .apply = pd_combine,
+                                                        .context = &how});
 }
 
-#define SCATTER(name, types, use_locking, op)                                                         \
-  PD_OP("Scatter" name, "ref:&T indices:Tindices updates:T -> output_ref:&T",                         \
-        "T:type" types " Tindices:type{index} use_locking:bool=" use_locking, .compute = scatter, .data = (op)), \
-  PD_OP("ResourceScatter" name, "resource:resource indices:Tindices updates:dtype ->",            \
+#define SCATTER(name, types, use_locking, op)                                                     \
+  PD_OP("Scatter" name, "ref:&T indices:Tindices updates:T -> output_ref:&T",                     \
+        "T:type" types " Tindices:type{index} use_locking:bool=" use_locking, .compute = scatter, \
+        .data = (op)),                                                                            \
+      PD_OP("ResourceScatter" name, "resource:resource indices:Tindices updates:dtype ->",        \
             "dtype:type" types " Tindices:type{index}", .compute = scatter, .data = (op))
 
 static const pd_op_def ops[] = {

@@ -23,14 +23,16 @@ static pd_status *slice_axis(slice *result, pd_dims dims, int axis, subscript en
   PD_REQUIRE(entry.stride != 0, "the stride of dimension %d is 0", axis);
   if (entry.is_index) {
     PD_REQUIRE(entry.stride > 0, "a single index cannot have a negative stride");
-    PD_REQUIRE(entry.begin >= -size && entry.begin < size, "slice index %" PRId64 " of dimension %d out of bounds", entry.begin, axis);
+    PD_REQUIRE(entry.begin >= -size && entry.begin < size,
+               "slice index %" PRId64 " of dimension %d out of bounds", entry.begin, axis);
     result->walk.start[0] += (entry.begin < 0 ? entry.begin + size : entry.begin) * step;
     return NULL;
   }
   bool forward = entry.stride > 0;
   int64_t begin = entry.open_begin ? (forward ? 0 : size - 1) : clamp_bound(entry.begin, size, entry.stride);
   int64_t end = entry.open_end ? (forward ? size : -1) : clamp_bound(entry.end, size, entry.stride);
-  int64_t count = (forward ? end > begin : end < begin) ? (end - begin - (forward ? 1 : -1)) / entry.stride + 1 : 0;
+  int64_t count =
+      (forward ? end > begin : end < begin) ? (end - begin - (forward ? 1 : -1)) / entry.stride + 1 : 0;
   result->walk.start[0] += begin * step;
   pd_walk_add_axis(&result->walk, count, (int64_t[PD_WALK_OPERANDS]){entry.stride * step});
   pd_shape_add(&result->shape, count);
@@ -38,7 +40,8 @@ static pd_status *slice_axis(slice *result, pd_dims dims, int axis, subscript en
 }
 
 static pd_status *keep_axes(slice *result, pd_dims dims, int *axis, int end) {
-  for (; *axis < end; ++*axis) PD_TRY(slice_axis(result, dims, *axis, (subscript){.stride = 1, .open_begin = true, .open_end = true}));
+  for (; *axis < end; ++*axis)
+    PD_TRY(slice_axis(result, dims, *axis, (subscript){.stride = 1, .open_begin = true, .open_end = true}));
   return NULL;
 }
 
@@ -48,14 +51,16 @@ static pd_status *resolve_slice(const pd_context *context, uint32_t first, pd_di
   PD_TRY(pd_input_shape(context, first, &begin));
   PD_TRY(pd_input_shape(context, first + 1, &end));
   PD_TRY(pd_input_shape(context, first + 2, &strides));
-  PD_REQUIRE(begin.rank == end.rank && begin.rank == strides.rank, "begin, end and strides have %d, %d and %d entries",
-             begin.rank, end.rank, strides.rank);
+  PD_REQUIRE(begin.rank == end.rank && begin.rank == strides.rank,
+             "begin, end and strides have %d, %d and %d entries", begin.rank, end.rank, strides.rank);
   const pd_attrs *attrs = pd_attrs_of(context);
-  uint64_t entries = ((uint64_t)1 << begin.rank) - 1, ellipses = (uint64_t)pd_attr_int(attrs, "ellipsis_mask");
+  uint64_t entries = ((uint64_t)1 << begin.rank) - 1,
+           ellipses = (uint64_t)pd_attr_int(attrs, "ellipsis_mask");
   uint64_t new_axes = (uint64_t)pd_attr_int(attrs, "new_axis_mask") & ~ellipses;
   PD_REQUIRE(!(ellipses & (ellipses - 1)), "a slice can have only one ellipsis");
   int indexed = __builtin_popcountll(entries & ~ellipses & ~new_axes);
-  PD_REQUIRE(indexed <= dims.rank, "the slice indexes %d dimensions of a tensor of shape %s", indexed, PD_DIMS_TEXT(dims));
+  PD_REQUIRE(indexed <= dims.rank, "the slice indexes %d dimensions of a tensor of shape %s", indexed,
+             PD_DIMS_TEXT(dims));
 
   *result = (slice){0};
   int axis = 0;
@@ -65,8 +70,12 @@ static pd_status *resolve_slice(const pd_context *context, uint32_t first, pd_di
     } else if (new_axes >> i & 1) {
       pd_shape_add(&result->shape, 1);
     } else {
-      subscript entry = {begin.sizes[i], end.sizes[i], strides.sizes[i], pd_attr_int(attrs, "begin_mask") >> i & 1,
-                         pd_attr_int(attrs, "end_mask") >> i & 1, pd_attr_int(attrs, "shrink_axis_mask") >> i & 1};
+      subscript entry = {begin.sizes[i],
+                         end.sizes[i],
+                         strides.sizes[i],
+                         pd_attr_int(attrs, "begin_mask") >> i & 1,
+                         pd_attr_int(attrs, "end_mask") >> i & 1,
+                         pd_attr_int(attrs, "shrink_axis_mask") >> i & 1};
       PD_TRY(slice_axis(result, dims, axis++, entry));
     }
   }
@@ -85,10 +94,11 @@ static pd_status *strided_slice(pd_context *context) {
   return pd_input_borrow(context, 0, slice_of);
 }
 
-#define MASKS " begin_mask:int=0 end_mask:int=0 ellipsis_mask:int=0 new_axis_mask:int=0 shrink_axis_mask:int=0"
+#define MASKS \
+  " begin_mask:int=0 end_mask:int=0 ellipsis_mask:int=0 new_axis_mask:int=0 shrink_axis_mask:int=0"
 
 static const pd_op_def ops[] = {
-    PD_OP("StridedSlice", "input:~T begin:Index end:Index strides:Index -> output:T", "T:type Index:type{int16,index}" MASKS,
-          .compute = strided_slice),
+    PD_OP("StridedSlice", "input:~T begin:Index end:Index strides:Index -> output:T",
+          "T:type Index:type{int16,index}" MASKS, .compute = strided_slice),
 };
 PD_OP_FAMILY(strided_slice, ops);

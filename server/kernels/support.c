@@ -4,7 +4,8 @@ pd_status *pd_output_ints(pd_context *context, uint32_t output, pd_dims dims, co
   PD_TRY(pd_output_new(context, output, dims));
   pd_tensor *tensor = context->outputs[output];
   for (int64_t i = 0; i < tensor->count; i++) {
-    PD_REQUIRE(tensor->dtype != PD_INT32 || values[i] == (int32_t)values[i], "%" PRId64 " does not fit in int32", values[i]);
+    PD_REQUIRE(tensor->dtype != PD_INT32 || values[i] == (int32_t)values[i],
+               "%" PRId64 " does not fit in int32", values[i]);
     memcpy(pd_tensor_at(tensor, i), &values[i], pd_dtype_size(tensor->dtype));
   }
   return NULL;
@@ -14,7 +15,10 @@ pd_status *pd_input_check_rank(const pd_context *context, uint32_t input, int ra
   const pd_tensor *tensor = context->inputs[input];
   if (tensor->rank == rank) return NULL;
   const char *name = pd_kernel_input_name(context->kernel, input);
-  PD_REQUIRE(rank > 2, "%s must be a %s, but has shape %s", name, rank == 0 ? "scalar" : rank == 1 ? "vector" : "matrix",
+  PD_REQUIRE(rank > 2, "%s must be a %s, but has shape %s", name,
+             rank == 0   ? "scalar"
+             : rank == 1 ? "vector"
+                         : "matrix",
              PD_SHAPE_TEXT(tensor));
   return pd_invalid("%s must have %d dimensions, but has shape %s", name, rank, PD_SHAPE_TEXT(tensor));
 }
@@ -53,9 +57,11 @@ pd_status *pd_input_to_int64(pd_context *context, uint32_t input) {
 static pd_status *bad_index(const char *name, const pd_tensor *indices, int64_t element, int64_t limit) {
   pd_shape position = {.rank = indices->rank};
   int64_t rest = element;
-  for (int axis = indices->rank; axis-- > 0; rest /= indices->sizes[axis]) position.sizes[axis] = rest % indices->sizes[axis];
+  for (int axis = indices->rank; axis-- > 0; rest /= indices->sizes[axis])
+    position.sizes[axis] = rest % indices->sizes[axis];
   return pd_invalid("%s%s = %" PRId64 " is not in [0, %" PRId64 ")", name,
-                    indices->rank ? PD_DIMS_TEXT(pd_shape_dims(&position)) : "", pd_tensor_int(indices, element), limit);
+                    indices->rank ? PD_DIMS_TEXT(pd_shape_dims(&position)) : "",
+                    pd_tensor_int(indices, element), limit);
 }
 
 pd_status *pd_check_indices(const char *name, const pd_tensor *indices, int64_t limit) {
@@ -82,5 +88,6 @@ pd_status *pd_variable_borrow(pd_context *context, pd_variable_ref *ref, pd_borr
 
 pd_status *pd_input_borrow(pd_context *context, uint32_t input, pd_borrow_fn *use) {
   const pd_tensor *tensor = context->inputs[input];
-  return tensor->dtype == PD_VARIABLE_REF ? pd_variable_borrow(context, pd_variable_ref_of(tensor), use) : use(context, tensor);
+  return tensor->dtype == PD_VARIABLE_REF ? pd_variable_borrow(context, pd_variable_ref_of(tensor), use)
+                                          : use(context, tensor);
 }

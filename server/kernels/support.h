@@ -23,7 +23,8 @@ PD_MUST_USE static inline pd_status *pd_output_zeros(pd_context *context, uint32
 }
 
 // Integers or bools from `values`. INVALID_ARGUMENT if one does not fit an int32 output.
-PD_MUST_USE pd_status *pd_output_ints(pd_context *context, uint32_t output, pd_dims dims, const int64_t *values);
+PD_MUST_USE pd_status *pd_output_ints(pd_context *context, uint32_t output, pd_dims dims,
+                                      const int64_t *values);
 
 // Moves the input, leaving NULL.
 static inline void pd_output_forward(pd_context *context, uint32_t output, uint32_t input) {
@@ -31,7 +32,8 @@ static inline void pd_output_forward(pd_context *context, uint32_t output, uint3
   context->inputs[input] = NULL;
 }
 
-// Moves the input if nobody else holds it and it has the output's type and this shape. Take a pointer to it first.
+// Moves the input if nobody else holds it and it has the output's type and this shape. Take a pointer to it
+// first.
 static inline bool pd_output_try_reuse(pd_context *context, uint32_t output, uint32_t input, pd_dims dims) {
   const pd_tensor *tensor = context->inputs[input];
   bool fits = pd_tensor_is_exclusive(tensor) && tensor->dtype == context->kernel->outputs[output].dtype &&

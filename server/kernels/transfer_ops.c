@@ -17,8 +17,8 @@ static pd_status *make_key(pd_kernel *kernel, endpoint **out_endpoint) {
   const pd_attrs *attrs = &kernel->attrs;
   endpoint *own = *out_endpoint = kernel->state = pd_arena_alloc(&kernel->arena, 1, sizeof *own);
   char *text = pd_format("%s;%016" PRIx64 ";%s;%s;" ROOT_SUFFIX, pd_attr_bytes(attrs, "send_device").data,
-                         (uint64_t)pd_attr_int(attrs, "send_device_incarnation"), pd_attr_bytes(attrs, "recv_device").data,
-                         pd_attr_bytes(attrs, "tensor_name").data);
+                         (uint64_t)pd_attr_int(attrs, "send_device_incarnation"),
+                         pd_attr_bytes(attrs, "recv_device").data, pd_attr_bytes(attrs, "tensor_name").data);
   char *kept = text ? pd_arena_copy(&kernel->arena, pd_bytes_of(text)) : NULL;
   pd_free(text);
   if (!own || !kept) return pd_out_of_memory();
@@ -38,8 +38,9 @@ static pd_key key_for(const pd_context *context, char *room) {
   const endpoint *own = context->kernel->state;
   if (!key_room(context)) return own->root_key;
   size_t size = own->root_key.text.size - strlen(ROOT_SUFFIX);
-  memcpy(room, own->root_key.text.data, size);
-  size += (size_t)snprintf(room + size, MAX_SUFFIX, "%" PRIu64 ":%" PRIu64, context->frame_id, context->iteration);
+  pd_copy(room, own->root_key.text.data, size);
+  size += (size_t)snprintf(room + size, MAX_SUFFIX, "%" PRIu64 ":%" PRIu64, context->frame_id,
+                           context->iteration);
   return pd_key_of((pd_bytes){room, size});
 }
 
@@ -114,18 +115,25 @@ static void start_receive(pd_context *context) {
     pd_rendezvous_receive(&context->step->rendezvous, key, NULL, &own->waiter, on_local_value);
     return;
   }
-  own->remote = (pd_remote_receive){.from = sender, .step_id = context->step->id, .key = key.text,
-                                    .cancel = &context->step->cancel, .done = on_remote_value};
+  own->remote = (pd_remote_receive){.from = sender,
+                                    .step_id = context->step->id,
+                                    .key = key.text,
+                                    .cancel = &context->step->cancel,
+                                    .done = on_remote_value};
   pd_transport *transport = context->session->runtime->transport;
   pd_status *status = transport->receive(transport, &own->remote);
   if (status) finish_reception(own, status, NULL);
 }
 
-#define EDGE " tensor_name:string send_device:string send_device_incarnation:int recv_device:string client_terminated:bool=false"
+#define EDGE                                                                               \
+  " tensor_name:string send_device:string send_device_incarnation:int recv_device:string " \
+  "client_terminated:bool=false"
 #define FLAGS (PD_OP_CHEAP | PD_OP_UNSHARED | PD_OP_RUNS_DEAD)
-#define SEND(name) PD_OP(name, "tensor:T ->", "T:type" EDGE, .compute = send_tensor, .init = prepare_send, .flags = FLAGS)
-#define RECEIVE(name) \
-  PD_OP(name, "-> tensor:tensor_type", "tensor_type:type" EDGE, .start = start_receive, .init = prepare_receive, .flags = FLAGS | PD_OP_DEAD_OUTPUTS)
+#define SEND(name) \
+  PD_OP(name, "tensor:T ->", "T:type" EDGE, .compute = send_tensor, .init = prepare_send, .flags = FLAGS)
+#define RECEIVE(name)                                                                   \
+  PD_OP(name, "-> tensor:tensor_type", "tensor_type:type" EDGE, .start = start_receive, \
+        .init = prepare_receive, .flags = FLAGS | PD_OP_DEAD_OUTPUTS)
 
 static const pd_op_def ops[] = {SEND("_Send"), SEND("_HostSend"), RECEIVE("_Recv"), RECEIVE("_HostRecv")};
 PD_OP_FAMILY(transfer, ops);

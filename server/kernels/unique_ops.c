@@ -16,7 +16,9 @@ static bool float_key(const pd_tensor *x, int64_t i, uint64_t *out_key) {
 // Equal elements have equal keys, and apart from strings only they do. Returns false if it equals nothing.
 PD_INLINE bool key_of(const pd_tensor *x, int64_t i, uint64_t *out_key) {
   if (pd_dtype_in(x->dtype, PD_FLOATS)) return float_key(x, i, out_key);
-  *out_key = x->dtype == PD_INT64 ? ((const uint64_t *)x->data)[i] : x->dtype == PD_STRING ? pd_hash(pd_tensor_string(x, i), 0) : (uint64_t)pd_tensor_int(x, i);
+  *out_key = x->dtype == PD_INT64    ? ((const uint64_t *)x->data)[i]
+             : x->dtype == PD_STRING ? pd_hash(pd_tensor_string(x, i), 0)
+                                     : (uint64_t)pd_tensor_int(x, i);
   return true;
 }
 
@@ -26,7 +28,8 @@ typedef struct distinct {
 } distinct;
 
 // `slots` is an open-addressing table of 1 + an index into `found`. Returns how many are distinct.
-static int64_t number_elements(const pd_tensor *x, pd_tensor *numbers, uint32_t *slots, size_t mask, distinct *found) {
+static int64_t number_elements(const pd_tensor *x, pd_tensor *numbers, uint32_t *slots, size_t mask,
+                               distinct *found) {
   uint32_t count = 0;
   for (int64_t i = 0; i < x->count; i++) {
     uint64_t key;
@@ -34,7 +37,9 @@ static int64_t number_elements(const pd_tensor *x, pd_tensor *numbers, uint32_t 
     if (key_of(x, i, &key)) {
       for (size_t at = pd_hash_number(key); *(slot = &slots[at & mask]); at++) {
         const distinct *seen = &found[*slot - 1];
-        if (seen->key == key && (x->dtype != PD_STRING || pd_bytes_equal(pd_tensor_string(x, i), pd_tensor_string(x, seen->first)))) break;
+        if (seen->key == key && (x->dtype != PD_STRING ||
+                                 pd_bytes_equal(pd_tensor_string(x, i), pd_tensor_string(x, seen->first))))
+          break;
       }
     }
     if (!*slot) {
@@ -73,7 +78,8 @@ static pd_status *unique(pd_context *context) {
   while (slot_count < 3 * x->count) slot_count *= 2;
   pd_tensor *slots = NULL, *found = NULL;
   pd_status *status = pd_tensor_new_zeros(PD_UINT32, PD_DIMS(slot_count), &slots);
-  if (!status) status = pd_tensor_new(PD_INT64, PD_DIMS(x->count, sizeof(distinct) / sizeof(int64_t)), &found);
+  if (!status)
+    status = pd_tensor_new(PD_INT64, PD_DIMS(x->count, sizeof(distinct) / sizeof(int64_t)), &found);
   if (!status) {
     int64_t count = number_elements(x, context->outputs[1], slots->data, (size_t)slot_count - 1, found->data);
     status = output_distinct(context, found->data, count);
@@ -84,6 +90,7 @@ static pd_status *unique(pd_context *context) {
 }
 
 static const pd_op_def ops[] = {
-    PD_OP("Unique", "x:T -> y:T idx:out_idx", "T:type{real,bool,string} out_idx:type{index}=int32", .compute = unique),
+    PD_OP("Unique", "x:T -> y:T idx:out_idx", "T:type{real,bool,string} out_idx:type{index}=int32",
+          .compute = unique),
 };
 PD_OP_FAMILY(unique, ops);

@@ -20,8 +20,9 @@ static pd_status *check_variables(const pd_context *context, const pd_update *up
   for (int i = 0; i < update->count; i++) {
     PD_TRY(pd_variable_check_initialized(update->variables[i]));
     const pd_tensor *first = update->variables[0]->value, *value = update->variables[i]->value;
-    PD_REQUIRE(pd_tensor_same_shape(first, value), "%s has shape %s, but %s has shape %s", pd_kernel_input_name(context->kernel, 0),
-               PD_SHAPE_TEXT(first), pd_kernel_input_name(context->kernel, (uint32_t)i), PD_SHAPE_TEXT(value));
+    PD_REQUIRE(pd_tensor_same_shape(first, value), "%s has shape %s, but %s has shape %s",
+               pd_kernel_input_name(context->kernel, 0), PD_SHAPE_TEXT(first),
+               pd_kernel_input_name(context->kernel, (uint32_t)i), PD_SHAPE_TEXT(value));
   }
   return NULL;
 }
@@ -44,7 +45,8 @@ static void apply_range(void *context, int64_t begin, int64_t end) {
     void *spans[PD_MAX_UPDATED];
     for (int i = 0; i < update->count; i++) {
       spans[i] = pd_tensor_at(update->variables[i]->value, at);
-      if (update->previous[i]) pd_elements_copy(dtype, spans[i], pd_tensor_at(update->previous[i], at), count);
+      if (update->previous[i])
+        pd_elements_copy(dtype, spans[i], pd_tensor_at(update->previous[i], at), count);
     }
     job->spec->apply(job->spec->context, spans, pd_tensor_at(job->operand, at), (size_t)count);
   }
@@ -56,8 +58,8 @@ static pd_status *update_dense(pd_context *context, const pd_update_spec *spec, 
              update->variables[0]->resource.key.name.data, PD_SHAPE_TEXT(value),
              pd_kernel_input_name(context->kernel, spec->operand), PD_SHAPE_TEXT(operand));
   PD_TRY(pd_update_open(update, NULL, context->may_block));
-  pd_parallel_for(context->pool, operand->count, pd_dtype_size(operand->dtype) * ((size_t)update->count + 1), apply_range,
-                  &(dense_job){update, spec, operand});
+  pd_parallel_for(context->pool, operand->count, pd_dtype_size(operand->dtype) * ((size_t)update->count + 1),
+                  apply_range, &(dense_job){update, spec, operand});
   return NULL;
 }
 
@@ -75,13 +77,18 @@ static pd_status *update_rows(pd_context *context, const pd_update_spec *spec, p
   bool fixed = spec->operand_may_be_scalar && operand->rank == 0;
   PD_REQUIRE(fixed || pd_dims_equal(pd_tensor_dims(operand), pd_shape_dims(&expected)),
              "%s has shape %s, but indices of shape %s into the variable %s, of shape %s, need %s",
-             pd_kernel_input_name(context->kernel, spec->operand), PD_SHAPE_TEXT(operand), PD_SHAPE_TEXT(indices), name,
-             PD_SHAPE_TEXT(table), PD_DIMS_TEXT(pd_shape_dims(&expected)));
+             pd_kernel_input_name(context->kernel, spec->operand), PD_SHAPE_TEXT(operand),
+             PD_SHAPE_TEXT(indices), name, PD_SHAPE_TEXT(table), PD_DIMS_TEXT(pd_shape_dims(&expected)));
   PD_TRY(pd_check_indices("indices", indices, table->sizes[0]));
   if (!indices->count) return NULL;
 
-  pd_row_job job = {.rows = {indices->data, indices->count}, .table_count = update->count, .row_size = pd_dims_product(row),
-                    .operand = operand, .operand_is_fixed = fixed, .apply = spec->apply, .context = spec->context};
+  pd_row_job job = {.rows = {indices->data, indices->count},
+                    .table_count = update->count,
+                    .row_size = pd_dims_product(row),
+                    .operand = operand,
+                    .operand_is_fixed = fixed,
+                    .apply = spec->apply,
+                    .context = spec->context};
   PD_TRY(pd_update_open(update, &job.rows, context->may_block));
   for (int i = 0; i < update->count; i++) job.tables[i] = update->variables[i]->value;
   pd_apply_to_rows(context->pool, &job);
@@ -90,12 +97,14 @@ static pd_status *update_rows(pd_context *context, const pd_update_spec *spec, p
 
 static pd_status *find_and_update(pd_context *context, const pd_update_spec *spec, pd_update *update) {
   for (; update->count < spec->variable_count; update->count++) {
-    PD_TRY(pd_input_variable(context, (uint32_t)update->count, context->inputs[spec->operand]->dtype, &update->variables[update->count]));
+    PD_TRY(pd_input_variable(context, (uint32_t)update->count, context->inputs[spec->operand]->dtype,
+                             &update->variables[update->count]));
   }
   if (spec->indices) PD_TRY(pd_input_to_int64(context, spec->indices));
   PD_TRY(pd_update_lock(update, context->may_block));
   pd_status *status = check_variables(context, update);
-  if (!status) status = spec->indices ? update_rows(context, spec, update) : update_dense(context, spec, update);
+  if (!status)
+    status = spec->indices ? update_rows(context, spec, update) : update_dense(context, spec, update);
   pd_update_unlock(update);
   return status;
 }

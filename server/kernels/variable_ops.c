@@ -16,7 +16,9 @@ typedef struct declaration {
 static pd_status *declare(pd_kernel *kernel, const pd_kernel_setup *setup) {
   declaration *own = kernel->state = pd_arena_alloc(&kernel->arena, 1, sizeof *own);
   if (!own) return pd_out_of_memory();
-  own->spec = (pd_handle_spec){.kind = kernel->data, .dtype = pd_attr_type(&kernel->attrs, "dtype"), .shape = pd_attr_shape(&kernel->attrs, "shape")};
+  own->spec = (pd_handle_spec){.kind = kernel->data,
+                               .dtype = pd_attr_type(&kernel->attrs, "dtype"),
+                               .shape = pd_attr_shape(&kernel->attrs, "shape")};
   PD_TRY(pd_resource_key_of_node(kernel, setup, own->spec.kind, &own->spec.key));
   if (own->spec.kind == &pd_ref_variable_kind || pd_bytes_is(own->spec.key.name, ANONYMOUS_NAME)) return NULL;
   return pd_handle_new(setup->session, &own->spec, &own->handle);
@@ -27,7 +29,8 @@ static void undeclare(pd_kernel *kernel) {
 }
 
 // Consumes `found`, or else adds a variable to the store. Gives a new reference, also after a wrong type.
-static pd_status *use_or_create(pd_context *context, pd_resource *found, const pd_handle_spec *spec, pd_variable **out_variable) {
+static pd_status *use_or_create(pd_context *context, pd_resource *found, const pd_handle_spec *spec,
+                                pd_variable **out_variable) {
   if (!found) {
     pd_variable *fresh;
     PD_TRY(pd_variable_new(spec->kind, &spec->key, spec->dtype, spec->shape, &fresh));
@@ -42,7 +45,8 @@ static pd_status *use_or_create(pd_context *context, pd_resource *found, const p
 static pd_status *ref_variable(pd_context *context) {
   const pd_handle_spec *spec = &((const declaration *)context->kernel->state)->spec;
   pd_variable *variable = NULL;
-  pd_status *status = use_or_create(context, pd_store_find(context->session->store, &spec->key), spec, &variable);
+  pd_status *status =
+      use_or_create(context, pd_store_find(context->session->store, &spec->key), spec, &variable);
   if (!status) status = pd_variable_make_ref(variable, NULL, &context->outputs[0]);
   pd_resource_release(variable);
   return status;
@@ -75,7 +79,9 @@ static pd_status *destroy_resource(pd_context *context) {
   bool existed = resource != NULL;
   pd_resource_release(resource);
   pd_store_remove(context->session->store, &key);
-  return existed || pd_attr_bool(pd_attrs_of(context), "ignore_lookup_error") ? NULL : pd_resource_missing(PD_NOT_FOUND, &key);
+  return existed || pd_attr_bool(pd_attrs_of(context), "ignore_lookup_error")
+             ? NULL
+             : pd_resource_missing(PD_NOT_FOUND, &key);
 }
 
 // ---- Reading ----
@@ -90,9 +96,11 @@ static pd_status *is_initialized(pd_context *context) {
 
 static pd_status *read_found(pd_context *context, pd_variable *variable) {
   PD_TRY(pd_variable_check_dtype(variable, context->kernel->outputs[0].dtype));
-  if (context->read_mode == PD_READ_VALUE) return pd_variable_read(&variable->live_ref, context->may_block, &context->outputs[0]);
+  if (context->read_mode == PD_READ_VALUE)
+    return pd_variable_read(&variable->live_ref, context->may_block, &context->outputs[0]);
   PD_TRY(pd_variable_check_initialized(variable));
-  return pd_variable_make_ref(variable, context->read_mode == PD_READ_PINNED_REF ? context->step : NULL, &context->outputs[0]);
+  return pd_variable_make_ref(variable, context->read_mode == PD_READ_PINNED_REF ? context->step : NULL,
+                              &context->outputs[0]);
 }
 
 static pd_status *read_variable(pd_context *context) {
@@ -107,7 +115,8 @@ static pd_status *read_variable(pd_context *context) {
 
 static pd_status *disable_copy_on_read(pd_context *context) {
   pd_variable *variable;
-  PD_TRY(pd_input_variable(context, 0, PD_DTYPE_INVALID, &variable));
+  PD_TRY(pd_status_recode(pd_input_variable(context, 0, PD_DTYPE_INVALID, &variable), PD_NOT_FOUND,
+                          PD_FAILED_PRECONDITION));
   pd_status *status = pd_variable_share_reads(variable, context->may_block);
   pd_resource_release(variable);
   return status;
@@ -128,8 +137,9 @@ static pd_status *assign_to(pd_context *context, pd_variable *variable) {
   pd_dims shape = variable->value ? pd_tensor_dims(variable->value) : variable->declared_shape;
   pd_status *status = NULL;
   if (pd_attr_bool(pd_attrs_of(context), "validate_shape") && !pd_dims_match(shape, pd_tensor_dims(value))) {
-    status = pd_invalid("Assign requires shapes of both tensors to match: the variable %s has shape %s, and the value %s",
-                        variable->resource.key.name.data, PD_DIMS_TEXT(shape), PD_SHAPE_TEXT(value));
+    status = pd_invalid(
+        "Assign requires shapes of both tensors to match: the variable %s has shape %s, and the value %s",
+        variable->resource.key.name.data, PD_DIMS_TEXT(shape), PD_SHAPE_TEXT(value));
   } else {
     pd_update_replace(&update, value);
   }
@@ -145,7 +155,8 @@ static pd_status *assign_ref(pd_context *context) {
 }
 
 static pd_status *assign_resource(pd_context *context) {
-  pd_handle_spec spec = {.kind = &pd_resource_variable_kind, .dtype = context->inputs[1]->dtype, .shape = PD_ANY_SHAPE};
+  pd_handle_spec spec = {
+      .kind = &pd_resource_variable_kind, .dtype = context->inputs[1]->dtype, .shape = PD_ANY_SHAPE};
   pd_resource *found;
   PD_TRY(pd_handle_resolve(context, 0, spec.kind, &spec.key, &found));
   pd_variable *variable = NULL;
@@ -157,7 +168,8 @@ static pd_status *assign_resource(pd_context *context) {
 
 static pd_status *assign_combined(pd_context *context) {
   pd_combination how = {context->kernel->data, context->inputs[1]->dtype, PD_BOTH_VARY};
-  return pd_update_variables(context, &(pd_update_spec){.variable_count = 1, .operand = 1, .apply = pd_combine, .context = &how});
+  return pd_update_variables(
+      context, &(pd_update_spec){.variable_count = 1, .operand = 1, .apply = pd_combine, .context = &how});
 }
 
 static pd_status *count_up_locked(pd_context *context, pd_update *update) {
@@ -186,28 +198,41 @@ static pd_status *count_up_to(pd_context *context) {
 }
 
 #define NAMED "dtype:type shape:shape container:string='' shared_name:string=''"
-#define DECLARING(function, kind) \
-  .compute = (function), .init = declare, .destroy = undeclare, .data = &(kind), .flags = PD_OP_STATEFUL | PD_OP_CHEAP
-#define COMBINING(name, op) \
-  PD_OP("Assign" name, "ref:&T value:T -> output_ref:&T", "T:type{number} use_locking:bool=false", .compute = assign_combined, .data = &(op)), \
-  PD_OP("Assign" name "VariableOp", "resource:resource value:dtype ->", "dtype:type{number}", .compute = assign_combined, .data = &(op))
+#define DECLARING(function, kind)                                                \
+  .compute = (function), .init = declare, .destroy = undeclare, .data = &(kind), \
+  .flags = PD_OP_STATEFUL | PD_OP_CHEAP
+#define COMBINING(name, op)                                                                        \
+  PD_OP("Assign" name, "ref:&T value:T -> output_ref:&T", "T:type{number} use_locking:bool=false", \
+        .compute = assign_combined, .data = &(op)),                                                \
+      PD_OP("Assign" name "VariableOp", "resource:resource value:dtype ->", "dtype:type{number}",  \
+            .compute = assign_combined, .data = &(op))
 
 static const pd_op_def ops[] = {
     PD_OP("Variable", "-> ref:&dtype", NAMED, DECLARING(ref_variable, pd_ref_variable_kind)),
     PD_OP("VariableV2", "-> ref:&dtype", NAMED, DECLARING(ref_variable, pd_ref_variable_kind)),
     // debug_name and allowed_devices only inform TensorFlow's own messages and placement.
-    PD_OP("VarHandleOp", "-> resource:resource", NAMED " debug_name:string='' allowed_devices:list(string)=[]",
+    PD_OP("VarHandleOp", "-> resource:resource",
+          NAMED " debug_name:string='' allowed_devices:list(string)=[]",
           DECLARING(variable_handle, pd_resource_variable_kind)),
-    PD_OP("DestroyResourceOp", "resource:resource ->", "ignore_lookup_error:bool=true", .compute = destroy_resource),
-    PD_OP("IsVariableInitialized", "ref:&dtype -> is_initialized:bool", "dtype:type", .compute = is_initialized, .flags = PD_OP_CHEAP),
-    PD_OP("VarIsInitializedOp", "resource:resource -> is_initialized:bool", "", .compute = is_initialized, .flags = PD_OP_CHEAP),
-    PD_OP("ReadVariableOp", "resource:resource -> value:~dtype", "dtype:type", .compute = read_variable, .flags = PD_OP_CHEAP),
-    PD_OP("DisableCopyOnRead", "resource:resource ->", "", .compute = disable_copy_on_read, .flags = PD_OP_CHEAP),
-    PD_OP("Assign", "ref:&T value:T -> output_ref:&T", "T:type validate_shape:bool=true use_locking:bool=true", .compute = assign_ref),
-    PD_OP("AssignVariableOp", "resource:resource value:dtype ->", "dtype:type validate_shape:bool=false", .compute = assign_resource),
+    PD_OP("DestroyResourceOp", "resource:resource ->", "ignore_lookup_error:bool=true",
+          .compute = destroy_resource),
+    PD_OP("IsVariableInitialized", "ref:&dtype -> is_initialized:bool", "dtype:type",
+          .compute = is_initialized, .flags = PD_OP_CHEAP),
+    PD_OP("VarIsInitializedOp", "resource:resource -> is_initialized:bool", "", .compute = is_initialized,
+          .flags = PD_OP_CHEAP),
+    PD_OP("ReadVariableOp", "resource:resource -> value:~dtype", "dtype:type", .compute = read_variable,
+          .flags = PD_OP_CHEAP),
+    PD_OP("DisableCopyOnRead", "resource:resource ->", "", .compute = disable_copy_on_read,
+          .flags = PD_OP_CHEAP),
+    PD_OP("Assign", "ref:&T value:T -> output_ref:&T",
+          "T:type validate_shape:bool=true use_locking:bool=true", .compute = assign_ref),
+    PD_OP("AssignVariableOp", "resource:resource value:dtype ->", "dtype:type validate_shape:bool=false",
+          .compute = assign_resource),
     COMBINING("Add", pd_add),
     COMBINING("Sub", pd_subtract),
-    PD_OP("CountUpTo", "ref:&T -> output:T", "limit:int T:type{index}", .compute = count_up_to, .flags = PD_OP_CHEAP),
-    PD_OP("ResourceCountUpTo", "resource:resource -> output:T", "limit:int T:type{index}", .compute = count_up_to, .flags = PD_OP_CHEAP),
+    PD_OP("CountUpTo", "ref:&T -> output:T", "limit:int T:type{index}", .compute = count_up_to,
+          .flags = PD_OP_CHEAP),
+    PD_OP("ResourceCountUpTo", "resource:resource -> output:T", "limit:int T:type{index}",
+          .compute = count_up_to, .flags = PD_OP_CHEAP),
 };
 PD_OP_FAMILY(variable, ops);

@@ -4,7 +4,8 @@ void pd_walk_add_axis(pd_walk *walk, int64_t size, const int64_t strides[PD_WALK
   walk->is_empty |= size == 0;
   if (size <= 1) return;
   bool merges = walk->rank > 0;
-  for (int i = 0; merges && i < PD_WALK_OPERANDS; i++) merges = walk->strides[walk->rank - 1][i] == strides[i] * size;
+  for (int i = 0; merges && i < PD_WALK_OPERANDS; i++)
+    merges = walk->strides[walk->rank - 1][i] == strides[i] * size;
   if (!merges) walk->sizes[walk->rank++] = 1;
   walk->sizes[walk->rank - 1] *= size;
   memcpy(walk->strides[walk->rank - 1], strides, sizeof walk->strides[0]);
@@ -28,7 +29,8 @@ static void walk_range(void *context, int64_t begin, int64_t end) {
   int64_t index[PD_WALK_MAX_RANK] = {0}, rest = begin;
   pd_walk_run run = {.position = begin, .strides = walk->strides[inner]};
   memcpy(run.offsets, walk->start, sizeof run.offsets);
-  for (int axis = walk->rank; axis-- > 0; rest /= walk->sizes[axis]) move_along(walk, axis, rest % walk->sizes[axis], index, &run);
+  for (int axis = walk->rank; axis-- > 0; rest /= walk->sizes[axis])
+    move_along(walk, axis, rest % walk->sizes[axis], index, &run);
   for (; run.position < end; run.position += run.count) {
     run.count = walk->rank ? PD_MIN(walk->sizes[inner] - index[inner], end - run.position) : 1;
     job->visit(job->context, &run);
@@ -51,11 +53,14 @@ void pd_walk_all(const pd_walk *walk, pd_pool *pool, size_t element_bytes, pd_wa
   }
 }
 
-PD_INLINE void copy_each(size_t size, char *to, int64_t to_stride, const char *from, int64_t from_stride, int64_t count) {
-  for (int64_t i = 0; i < count; i++) memcpy(to + i * to_stride * (int64_t)size, from + i * from_stride * (int64_t)size, size);
+PD_INLINE void copy_each(size_t size, char *to, int64_t to_stride, const char *from, int64_t from_stride,
+                         int64_t count) {
+  for (int64_t i = 0; i < count; i++)
+    memcpy(to + i * to_stride * (int64_t)size, from + i * from_stride * (int64_t)size, size);
 }
 
-void pd_copy_strided(pd_dtype dtype, void *to, int64_t to_stride, const void *from, int64_t from_stride, int64_t count) {
+void pd_copy_strided(pd_dtype dtype, void *to, int64_t to_stride, const void *from, int64_t from_stride,
+                     int64_t count) {
   int64_t size = (int64_t)pd_dtype_size(dtype);
   if (to_stride == 1 && from_stride == 1) {
     pd_elements_copy(dtype, to, from, count);
@@ -63,7 +68,8 @@ void pd_copy_strided(pd_dtype dtype, void *to, int64_t to_stride, const void *fr
     pd_elements_fill(dtype, to, from, count);
   } else if (pd_dtype_has_blobs(dtype)) {
     for (int64_t i = 0; i < count; i++) {
-      pd_elements_copy(dtype, (char *)to + i * to_stride * size, (const char *)from + i * from_stride * size, 1);
+      pd_elements_copy(dtype, (char *)to + i * to_stride * size, (const char *)from + i * from_stride * size,
+                       1);
     }
   } else if (size == 4) {
     copy_each(4, to, to_stride, from, from_stride, count);
@@ -81,8 +87,8 @@ typedef struct gather_job {
 
 static void gather_run(void *context, const pd_walk_run *run) {
   const gather_job *job = context;
-  pd_copy_strided(job->to->dtype, pd_tensor_at(job->to, run->position), 1, pd_tensor_at(job->from, run->offsets[0]),
-                  run->strides[0], run->count);
+  pd_copy_strided(job->to->dtype, pd_tensor_at(job->to, run->position), 1,
+                  pd_tensor_at(job->from, run->offsets[0]), run->strides[0], run->count);
 }
 
 void pd_walk_gather(const pd_walk *walk, pd_pool *pool, pd_tensor *to, const pd_tensor *from) {

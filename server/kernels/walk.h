@@ -36,7 +36,9 @@ void pd_walk_all(const pd_walk *walk, pd_pool *pool, size_t element_bytes, pd_wa
 void pd_walk_gather(const pd_walk *walk, pd_pool *pool, pd_tensor *to, const pd_tensor *from);
 
 // The shape that the operands broadcast to, as in NumPy, and the walk over it.
-PD_MUST_USE pd_status *pd_broadcast(const pd_dims *operands, int count, pd_shape *out_shape, pd_walk *out_walk);
+PD_MUST_USE pd_status *pd_broadcast(const pd_dims *operands, int count, pd_shape *out_shape,
+                                    pd_walk *out_walk);
 
 // Copies `count` elements of any type, with a stride on each side.
-void pd_copy_strided(pd_dtype dtype, void *to, int64_t to_stride, const void *from, int64_t from_stride, int64_t count);
+void pd_copy_strided(pd_dtype dtype, void *to, int64_t to_stride, const void *from, int64_t from_stride,
+                     int64_t count);

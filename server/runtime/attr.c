@@ -7,7 +7,8 @@
 
 typedef Tensorflow__AttrValue__ListValue list_proto;
 
-const char *const pd_attr_kind_names[PD_ATTR_KIND_COUNT] = {"int", "bool", "type", "float", "string", "shape", "tensor", "func"};
+const char *const pd_attr_kind_names[PD_ATTR_KIND_COUNT] = {"int",    "bool",  "type",   "float",
+                                                            "string", "shape", "tensor", "func"};
 
 // Lets a single value be read as a list of one.
 static list_proto as_list(Tensorflow__AttrValue *value) {
@@ -45,7 +46,8 @@ static pd_status *read_func(const Tensorflow__NameAttrList *func, pd_arena *aren
   return NULL;
 }
 
-static pd_status *read_item(pd_attr_kind kind, const list_proto *list, size_t i, pd_arena *arena, pd_attr_item *item) {
+static pd_status *read_item(pd_attr_kind kind, const list_proto *list, size_t i, pd_arena *arena,
+                            pd_attr_item *item) {
   switch (kind) {
     case PD_ATTR_INT: item->number = list->i[i]; return NULL;
     case PD_ATTR_BOOL: item->number = list->b[i] != 0; return NULL;
@@ -62,11 +64,13 @@ static pd_status *read_item(pd_attr_kind kind, const list_proto *list, size_t i,
 
 static pd_status *check_type(const pd_attr_decl *decl, int64_t dtype) {
   if (pd_dtype_in(dtype, decl->allowed_types)) return NULL;
-  // As in TensorFlow: a type that makes no sense for the op is invalid, and one that only lacks a kernel is not found.
+  // As in TensorFlow: a type that makes no sense for the op is invalid, and one that only lacks a kernel is
+  // not found.
   bool makes_sense = decl->allowed_types == PD_ALL_DTYPES
                          ? dtype > 0 && dtype < PD_VARIABLE_REF
                          : pd_dtype_in(dtype, PD_NUMBERS) && (decl->allowed_types & PD_FLOATS);
-  return pd_error(makes_sense ? PD_NOT_FOUND : PD_INVALID_ARGUMENT, "the op has no kernel for %s", pd_dtype_name(dtype));
+  return pd_error(makes_sense ? PD_NOT_FOUND : PD_INVALID_ARGUMENT, "the op has no kernel for %s",
+                  pd_dtype_name(dtype));
 }
 
 static pd_status *check_string(const pd_attr_decl *decl, pd_bytes text) {
@@ -77,15 +81,18 @@ static pd_status *check_string(const pd_attr_decl *decl, pd_bytes text) {
   return NULL;
 }
 
-static pd_status *read_value(const pd_attr_decl *decl, Tensorflow__AttrValue *proto, pd_arena *arena, pd_attr_value *out_value) {
+static pd_status *read_value(const pd_attr_decl *decl, Tensorflow__AttrValue *proto, pd_arena *arena,
+                             pd_attr_value *out_value) {
   Tensorflow__AttrValue unset = TENSORFLOW__ATTR_VALUE__INIT;
   if (!proto) proto = &unset;
   list_proto list = as_list(proto);
-  const size_t counts[PD_ATTR_KIND_COUNT] = {list.n_i, list.n_b, list.n_type, list.n_f, list.n_s, list.n_shape, list.n_tensor, list.n_func};
+  const size_t counts[PD_ATTR_KIND_COUNT] = {list.n_i, list.n_b,     list.n_type,   list.n_f,
+                                             list.n_s, list.n_shape, list.n_tensor, list.n_func};
   size_t count = counts[decl->kind], total = 0;
   for (int kind = 0; kind < PD_ATTR_KIND_COUNT; kind++) total += counts[kind];
   // Old graphs write an empty list as no value at all.
-  bool is_list = proto->value_case == TENSORFLOW__ATTR_VALUE__VALUE_LIST || proto->value_case == TENSORFLOW__ATTR_VALUE__VALUE__NOT_SET;
+  bool is_list = proto->value_case == TENSORFLOW__ATTR_VALUE__VALUE_LIST ||
+                 proto->value_case == TENSORFLOW__ATTR_VALUE__VALUE__NOT_SET;
   PD_REQUIRE(count == total && is_list == decl->is_list && (is_list || count == 1), "its value must be %s%s",
              decl->is_list ? "a list of " : "one ", pd_attr_kind_names[decl->kind]);
 
@@ -97,13 +104,15 @@ static pd_status *read_value(const pd_attr_decl *decl, Tensorflow__AttrValue *pr
     if (decl->kind == PD_ATTR_STRING) PD_TRY(check_string(decl, items[i].bytes));
   }
   int64_t amount = decl->is_list ? (int64_t)count : items[0].number;
-  PD_REQUIRE(!decl->has_minimum || amount >= decl->minimum, "its %s is %" PRId64 ", and must be at least %" PRId64,
-             decl->is_list ? "length" : "value", amount, decl->minimum);
+  PD_REQUIRE(!decl->has_minimum || amount >= decl->minimum,
+             "its %s is %" PRId64 ", and must be at least %" PRId64, decl->is_list ? "length" : "value",
+             amount, decl->minimum);
   *out_value = (pd_attr_value){count, items};
   return NULL;
 }
 
-pd_status *pd_attrs_resolve(pd_attrs *attrs, Tensorflow__AttrEntry *const *entries, size_t count, pd_arena *arena) {
+pd_status *pd_attrs_resolve(pd_attrs *attrs, Tensorflow__AttrEntry *const *entries, size_t count,
+                            pd_arena *arena) {
   attrs->values = pd_arena_alloc(arena, attrs->count, sizeof *attrs->values);
   if (!attrs->values) return pd_out_of_memory();
   for (size_t i = 0; i < count; i++) {
@@ -125,7 +134,8 @@ pd_status *pd_attrs_resolve(pd_attrs *attrs, Tensorflow__AttrEntry *const *entri
 
 const pd_attr_value *pd_attr_find(const pd_attrs *attrs, const char *name) {
   for (size_t i = 0; i < attrs->count; i++) {
-    if (attrs->decls[i].name[0] == name[0] && strcmp(attrs->decls[i].name, name) == 0) return &attrs->values[i];
+    if (attrs->decls[i].name[0] == name[0] && strcmp(attrs->decls[i].name, name) == 0)
+      return &attrs->values[i];
   }
   return NULL;
 }

@@ -38,15 +38,17 @@ PD_INLINE void make_ready(pd_dataflow *flow, pd_iteration *iteration, uint32_t i
 
 // Returns whether this arrival settles the Merge's data inputs.
 static bool decide_merge(pd_node_state *state, bool live) {
-  if (state->merge_decided || (!live && --state->merge_chances)) return false;
+  if (state->merge_decided) return false;
+  if (!live) state->merge_chances--;
+  if (!live && state->merge_chances != 0) return false;
   state->merge_decided = true;
   state->dead = !live;
   return true;
 }
 
 // With `may_move`, an output's last edge takes it and leaves NULL.
-PD_INLINE void follow_edges(pd_dataflow *flow, pd_iteration *to, const pd_node *node, pd_tensor **outputs, bool dead,
-                            bool may_move) {
+PD_INLINE void follow_edges(pd_dataflow *flow, pd_iteration *to, const pd_node *node, pd_tensor **outputs,
+                            bool dead, bool may_move) {
   for (const pd_edge *edge = node->edges, *end = edge + node->edge_count; edge < end; edge++) {
     pd_node_state *state = &to->states[edge->target];
     if (edge->output == PD_CONTROL_EDGE) {
@@ -78,11 +80,14 @@ static pd_iteration *add_iteration(pd_dataflow *flow, pd_frame *frame) {
   const pd_frame_plan *plan = frame->plan;
   size_t pointers = ((size_t)plan->slot_count + plan->child_count) * sizeof(void *);
   size_t states = plan->node_count * sizeof(pd_node_state);
-  pd_iteration *iteration = pd_malloc(sizeof *iteration + pointers + states + plan->node_count * sizeof(uint32_t));
+  pd_iteration *iteration =
+      pd_malloc(sizeof *iteration + pointers + states + plan->node_count * sizeof(uint32_t));
   if (!iteration) return NULL;
   char *memory = (char *)(iteration + 1);
   *iteration = (pd_iteration){
-      .frame = frame, .nodes = plan->nodes, .frame_id = frame->id,
+      .frame = frame,
+      .nodes = plan->nodes,
+      .frame_id = frame->id,
       .number = frame->newest ? frame->newest->number + 1 : 0,
       .slots = memset(memory, 0, pointers),
       .children = (pd_frame **)memory + plan->slot_count,
@@ -94,7 +99,8 @@ static pd_iteration *add_iteration(pd_dataflow *flow, pd_frame *frame) {
   frame->newest = iteration;
   frame->live_iterations++;
   for (uint32_t i = 0; i < plan->enter_count; i++) {
-    if (frame->invariants[i].arrived) pass_value(flow, iteration, plan->enters[i], frame->invariants[i].value);
+    if (frame->invariants[i].arrived)
+      pass_value(flow, iteration, plan->enters[i], frame->invariants[i].value);
   }
   return iteration;
 }
@@ -107,7 +113,8 @@ static void drop_oldest_iteration(pd_frame *frame) {
   pd_free(iteration);
 }
 
-static pd_frame *add_frame(pd_dataflow *flow, const pd_frame_plan *plan, pd_iteration *parent, uint32_t index_in_parent) {
+static pd_frame *add_frame(pd_dataflow *flow, const pd_frame_plan *plan, pd_iteration *parent,
+                           uint32_t index_in_parent) {
   pd_frame *frame = pd_calloc(1, sizeof *frame + plan->enter_count * sizeof(invariant) + plan->exit_count);
   if (!frame) return NULL;
   frame->plan = plan;
@@ -161,8 +168,10 @@ static pd_status *enter(pd_dataflow *flow, pd_iteration *from, const pd_node *no
     from->children[node->child_frame] = loop;
     from->unfinished++;
   }
-  if (node->is_invariant) loop->invariants[node->border_index] = (invariant){true, value ? pd_tensor_retain(value) : NULL};
-  for (pd_iteration *to = loop->oldest; to; to = node->is_invariant ? to->successor : NULL) pass_value(flow, to, node, value);
+  if (node->is_invariant)
+    loop->invariants[node->border_index] = (invariant){true, value ? pd_tensor_retain(value) : NULL};
+  for (pd_iteration *to = loop->oldest; to; to = node->is_invariant ? to->successor : NULL)
+    pass_value(flow, to, node, value);
   loop->pending_enters--;
   if (retire_iterations(flow, loop)) leave_loop(flow, loop);
   return NULL;
@@ -190,12 +199,13 @@ pd_status *pd_dataflow_init(pd_dataflow *flow, const pd_plan *plan) {
   *flow = (pd_dataflow){0};
   pd_frame *root = add_frame(flow, plan->root, NULL, 0);
   if (!root) return pd_out_of_memory();
-  for (uint32_t i = 0; i < plan->root->source_count; i++) make_ready(flow, root->oldest, plan->root->sources[i]);
+  for (uint32_t i = 0; i < plan->root->source_count; i++)
+    make_ready(flow, root->oldest, plan->root->sources[i]);
   return NULL;
 }
 
 void pd_dataflow_clear(pd_dataflow *flow) {
-  PD_LIST_EACH(link, &flow->frames) {
+  PD_LIST_EACH (link, &flow->frames) {
     drop_frame(flow, PD_CONTAINER_OF(link, pd_frame, link));
   }
   *flow = (pd_dataflow){0};
@@ -203,7 +213,8 @@ void pd_dataflow_clear(pd_dataflow *flow) {
 
 pd_status *pd_dataflow_finish(pd_dataflow *flow, pd_iteration *iteration, const pd_node *node, bool dead) {
   pd_tensor **outputs = iteration->slots + node->first_slot + node->input_count;
-  if (PD_UNLIKELY(node->role == PD_ROLE_ENTER || node->role == PD_ROLE_EXIT || node->role == PD_ROLE_NEXT_ITERATION)) {
+  if (PD_UNLIKELY(node->role == PD_ROLE_ENTER || node->role == PD_ROLE_EXIT ||
+                  node->role == PD_ROLE_NEXT_ITERATION)) {
     PD_TRY(cross_border(flow, iteration, node, outputs[0]));
   } else {
     follow_edges(flow, iteration, node, outputs, dead, true);

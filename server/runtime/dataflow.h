@@ -2,7 +2,8 @@
 // It runs nothing and knows no threads; the executor lets one thread at a time use it.
 //
 // A NULL value is dead. A node with a dead input is dead, and so are its outputs, except that a Merge needs
-// only one live input. Deadness stops at NextIteration, and leaves through an Exit only when the loop is over.
+// only one live input. Deadness stops at NextIteration, and leaves through an Exit only when the loop is
+// over.
 #pragma once
 
 #include "server/runtime/plan.h"
@@ -50,4 +51,5 @@ static inline bool pd_dataflow_take(pd_dataflow *flow, pd_iteration **out_iterat
 
 // Passes the node's outputs along its edges. The iteration may be gone afterwards. After an error the
 // dataflow is fit only for clearing.
-PD_MUST_USE pd_status *pd_dataflow_finish(pd_dataflow *flow, pd_iteration *iteration, const pd_node *node, bool dead);
+PD_MUST_USE pd_status *pd_dataflow_finish(pd_dataflow *flow, pd_iteration *iteration, const pd_node *node,
+                                          bool dead);

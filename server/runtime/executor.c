@@ -34,7 +34,8 @@ typedef struct flight {
 
 struct run {
   pd_run_options options;
-  // NULL: nobody drives. Else somebody does, and this is a stack of completed flights that ends in &inbox_end.
+  // NULL: nobody drives. Else somebody does, and this is a stack of completed flights that ends in
+  // &inbox_end.
   _Atomic(flight *) inbox;
 
   // The rest belongs to the driver.
@@ -66,10 +67,11 @@ PD_INLINE pd_status *check_outputs(const pd_node *node, pd_tensor *const *output
     pd_port port = node->kernel->outputs[i];
     if (PD_LIKELY(outputs[i] && outputs[i]->dtype == port.dtype)) continue;
     if (!outputs[i]) {
-      if (!(node->flags & PD_OP_DEAD_OUTPUTS)) return pd_error(PD_INTERNAL, "the kernel did not set output %u", i);
+      if (!(node->flags & PD_OP_DEAD_OUTPUTS))
+        return pd_error(PD_INTERNAL, "the kernel did not set output %u", i);
     } else if (outputs[i]->dtype != PD_VARIABLE_REF || port.passing == PD_PASS_VALUE) {
-      return pd_invalid("output %u has type %s, but the node declares %s", i, pd_dtype_name(outputs[i]->dtype),
-                        pd_dtype_name(port.dtype));
+      return pd_invalid("output %u has type %s, but the node declares %s", i,
+                        pd_dtype_name(outputs[i]->dtype), pd_dtype_name(port.dtype));
     }
   }
   return NULL;
@@ -78,10 +80,13 @@ PD_INLINE pd_status *check_outputs(const pd_node *node, pd_tensor *const *output
 static void record_time(run *own, pd_node *node, int64_t start, int64_t end, bool ran_on_pool) {
   if (!(node->flags & PD_OP_CHEAP)) {
     // Capped, so that one pre-empted execution does not make a node expensive.
-    int64_t old = atomic_load_explicit(&node->cost, memory_order_relaxed), sample = PD_MIN(end - start, 3 * EXPENSIVE);
-    atomic_store_explicit(&node->cost, (uint32_t)(old == PD_COST_UNKNOWN ? sample : (3 * old + sample) / 4), memory_order_relaxed);
+    int64_t old = atomic_load_explicit(&node->cost, memory_order_relaxed),
+            sample = PD_MIN(end - start, 3 * EXPENSIVE);
+    atomic_store_explicit(&node->cost, (uint32_t)(old == PD_COST_UNKNOWN ? sample : (3 * old + sample) / 4),
+                          memory_order_relaxed);
   }
-  if (own->options.observe) own->options.observe(own->options.context, &(pd_node_event){node, start, end, ran_on_pool});
+  if (own->options.observe)
+    own->options.observe(own->options.context, &(pd_node_event){node, start, end, ran_on_pool});
 }
 
 static void fail(run *own, const pd_node *node, pd_status *status) {
@@ -90,7 +95,8 @@ static void fail(run *own, const pd_node *node, pd_status *status) {
 }
 
 // `ran` is false for a dead node that was passed over.
-PD_INLINE void complete(run *own, pd_iteration *iteration, const pd_node *node, pd_status *status, bool dead, bool ran) {
+PD_INLINE void complete(run *own, pd_iteration *iteration, const pd_node *node, pd_status *status, bool dead,
+                        bool ran) {
   pd_tensor **inputs = iteration->slots + node->first_slot;
   if (ran && !status) status = check_outputs(node, inputs + node->input_count);
   for (uint32_t i = 0; i < node->input_count; i++) {
@@ -214,7 +220,8 @@ static void hand_over(run *own, pd_iteration *iteration, pd_node *node, flight *
   }
 }
 
-// Returns false if the slice ran out first. A pool thread gives `kept`, to keep one expensive node for itself.
+// Returns false if the slice ran out first. A pool thread gives `kept`, to keep one expensive node for
+// itself.
 static bool run_ready_nodes(run *own, int64_t *slice, flight **kept) {
   pd_context *context = &own->context;
   pd_iteration *iteration;
@@ -297,8 +304,11 @@ void pd_run_start(const pd_run_options *options) {
     return;
   }
   unsigned earlier_runs = atomic_fetch_add_explicit(&options->plan->runs, 1, memory_order_relaxed);
-  *own = (run){.options = *options, .inbox = &inbox_end,
-               .context = {.session = options->session, .step = options->step, .pool = options->session->runtime->pool},
+  *own = (run){.options = *options,
+               .inbox = &inbox_end,
+               .context = {.session = options->session,
+                           .step = options->step,
+                           .pool = options->session->runtime->pool},
                .measures_all = options->observe || earlier_runs % MEASURE_EVERY == 1};
   pd_status *status = pd_dataflow_init(&own->flow, options->plan);
   if (status) pd_step_fail(options->step, status);

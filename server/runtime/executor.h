@@ -1,9 +1,9 @@
 // Runs a plan as dataflow.
 //
 // One thread at a time drives a run: it takes ready nodes, runs the cheap ones itself, and propagates. So the
-// counters need no atomics and the frames no locks. A node that has been measured as expensive goes to the pool,
-// and an asynchronous one is started and left. When either completes, its thread becomes the driver if there is
-// none, and otherwise leaves the completion in the driver's inbox. Nobody ever waits for the driver.
+// counters need no atomics and the frames no locks. A node that has been measured as expensive goes to the
+// pool, and an asynchronous one is started and left. When either completes, its thread becomes the driver if
+// there is none, and otherwise leaves the completion in the driver's inbox. Nobody ever waits for the driver.
 //
 // All nodes complete in the same way: record the time, check the outputs, release the inputs, propagate. The
 // run ends when no node is ready or in flight. The first error fails the step, which ends its waits; no new

@@ -8,13 +8,14 @@ enum { MAX_NODES = 1 << 23 };
 
 static pd_status *blame(pd_status *status, const pd_graph_node *node) {
   if (!status) return NULL;
-  return pd_status_at_node(pd_status_prefix(status, "node '%.200s' (%.100s)", node->def->name, node->def->op), node->def->name);
+  return pd_status_at_node(pd_status_prefix(status, "node '%.200s' (%.100s)", node->def->name, node->def->op),
+                           node->def->name);
 }
 
 // ---- Nodes and edges ----
 
 static pd_graph_node *find_node(const pd_graph *graph, pd_bytes name) {
-  PD_TABLE_EACH_MATCH(entry, &graph->nodes_by_name, pd_hash(name, 0)) {
+  PD_TABLE_EACH_MATCH (entry, &graph->nodes_by_name, pd_hash(name, 0)) {
     pd_graph_node *node = PD_CONTAINER_OF(entry, pd_graph_node, entry);
     if (pd_bytes_is(name, node->def->name)) return node;
   }
@@ -47,7 +48,8 @@ static pd_status *find_source(const pd_graph *graph, const char *input, pd_graph
   edge->output = (uint32_t)output;
   PD_REQUIRE(edge->source, "its input '%s' is not in the graph", input);
   uint32_t count = edge->source->kernel->output_count;
-  PD_REQUIRE(output == PD_CONTROL_EDGE || output < count, "its input '%s' does not exist: that node has %u outputs", input, count);
+  PD_REQUIRE(output == PD_CONTROL_EDGE || output < count,
+             "its input '%s' does not exist: that node has %u outputs", input, count);
   return NULL;
 }
 
@@ -55,9 +57,11 @@ static pd_status *check_types(const pd_graph_edge *edge, const char *input) {
   const pd_kernel *kernel = edge->target->kernel;
   pd_port given = edge->source->kernel->outputs[edge->output], wanted = kernel->inputs[edge->input];
   PD_REQUIRE(given.dtype == wanted.dtype, "its input '%s' has type %s, but '%s' takes %s", input,
-             pd_dtype_name(given.dtype), pd_kernel_input_name(kernel, edge->input), pd_dtype_name(wanted.dtype));
+             pd_dtype_name(given.dtype), pd_kernel_input_name(kernel, edge->input),
+             pd_dtype_name(wanted.dtype));
   PD_REQUIRE(wanted.passing != PD_PASS_REF || given.passing == PD_PASS_REF,
-             "its input '%s' is a value, but '%s' takes a ref variable", input, pd_kernel_input_name(kernel, edge->input));
+             "its input '%s' is a value, but '%s' takes a ref variable", input,
+             pd_kernel_input_name(kernel, edge->input));
   return NULL;
 }
 
@@ -69,7 +73,8 @@ static pd_status *connect_node(pd_graph *graph, pd_graph_node *node) {
   const Tensorflow__NodeDef *def = node->def;
   size_t data_inputs = 0;
   for (size_t i = 0; i < def->n_input; i++) data_inputs += def->input[i][0] != '^';
-  PD_REQUIRE(data_inputs == node->kernel->input_count, "it has %zu inputs, and the op takes %u", data_inputs, node->kernel->input_count);
+  PD_REQUIRE(data_inputs == node->kernel->input_count, "it has %zu inputs, and the op takes %u", data_inputs,
+             node->kernel->input_count);
   node->in_edges = pd_arena_alloc(&graph->arena, def->n_input, sizeof *node->in_edges);
   if (!node->in_edges) return pd_out_of_memory();
   for (uint32_t i = 0, input = 0; i < def->n_input; i++) {
@@ -116,13 +121,14 @@ static pd_status *sort(pd_graph *graph) {
 
 static pd_graph_frame *find_or_add_frame(pd_graph *graph, pd_graph_frame *parent, pd_bytes name) {
   uint64_t hash = pd_hash(name, (uintptr_t)parent);
-  PD_TABLE_EACH_MATCH(entry, &graph->frames_by_name, hash) {
+  PD_TABLE_EACH_MATCH (entry, &graph->frames_by_name, hash) {
     pd_graph_frame *frame = PD_CONTAINER_OF(entry, pd_graph_frame, entry);
     if (frame->parent == parent && pd_bytes_equal(frame->name, name)) return frame;
   }
   pd_graph_frame *frame = pd_arena_alloc(&graph->arena, 1, sizeof *frame);
   if (!frame) return NULL;
-  *frame = (pd_graph_frame){.parent = parent, .next = parent->next, .name = name, .index_in_parent = parent->counts.child_count++};
+  *frame = (pd_graph_frame){
+      .parent = parent, .next = parent->next, .name = name, .index_in_parent = parent->counts.child_count++};
   parent->next = frame;
   pd_table_insert(&graph->frames_by_name, &frame->entry, hash);
   return frame;
@@ -150,7 +156,8 @@ static pd_status *assign_frame(pd_graph *graph, pd_graph_node *node) {
   node->frame->counts.source_count += node->def->n_input == 0;
   pd_op_role role = pd_graph_role(node);
   if (role == PD_ROLE_ENTER) return enter_frame(graph, node);
-  PD_REQUIRE(node->frame->parent || (role != PD_ROLE_EXIT && role != PD_ROLE_NEXT_ITERATION), "it is outside any loop");
+  PD_REQUIRE(node->frame->parent || (role != PD_ROLE_EXIT && role != PD_ROLE_NEXT_ITERATION),
+             "it is outside any loop");
   if (role == PD_ROLE_EXIT) {
     node->output_frame = node->frame->parent;
     node->frame->counts.exit_count++;
@@ -161,7 +168,8 @@ static pd_status *assign_frame(pd_graph *graph, pd_graph_node *node) {
 static pd_status *check_frames_agree(const pd_graph_node *node) {
   for (size_t i = 0; i < node->def->n_input; i++) {
     const pd_graph_frame *frame = node->in_edges[i].source->output_frame;
-    PD_REQUIRE(frame == node->frame, "it has inputs from different frames: '%s' is in frame '%.*s', and the node in '%.*s'",
+    PD_REQUIRE(frame == node->frame,
+               "it has inputs from different frames: '%s' is in frame '%.*s', and the node in '%.*s'",
                node->def->input[i], PD_BYTES_ARGS(frame->name), PD_BYTES_ARGS(node->frame->name));
   }
   return NULL;
@@ -171,7 +179,8 @@ pd_status *pd_graph_build(pd_session *session, const Tensorflow__GraphDef *def, 
   pd_graph *graph = out_graph;
   *graph = (pd_graph){0};
   if (def->n_node > MAX_NODES) {
-    return pd_error(PD_RESOURCE_EXHAUSTED, "the graph has %zu nodes, and the limit is %d", def->n_node, MAX_NODES);
+    return pd_error(PD_RESOURCE_EXHAUSTED, "the graph has %zu nodes, and the limit is %d", def->n_node,
+                    MAX_NODES);
   }
   graph->nodes = pd_arena_alloc(&graph->arena, def->n_node, sizeof *graph->nodes);
   graph->order = pd_arena_alloc(&graph->arena, def->n_node, sizeof(pd_graph_node *));

@@ -47,7 +47,8 @@ typedef struct pd_graph {
 } pd_graph;
 
 // The graph borrows from `def`. Clear it also after an error.
-PD_MUST_USE pd_status *pd_graph_build(pd_session *session, const Tensorflow__GraphDef *def, pd_graph *out_graph);
+PD_MUST_USE pd_status *pd_graph_build(pd_session *session, const Tensorflow__GraphDef *def,
+                                      pd_graph *out_graph);
 void pd_graph_clear(pd_graph *graph);
 
 static inline pd_op_role pd_graph_role(const pd_graph_node *node) {

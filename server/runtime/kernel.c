@@ -8,7 +8,8 @@
 #include "server/runtime/kernel_cache.h"
 #include "server/runtime/runtime.h"
 
-// Each input and output takes a slot in every step, so a short request must not be able to ask for any number.
+// Each input and output takes a slot in every step, so a short request must not be able to ask for any
+// number.
 enum { MAX_PORTS = 1 << 20 };
 
 static int64_t arg_length(const pd_kernel *kernel, const pd_arg_decl *arg) {
@@ -16,12 +17,14 @@ static int64_t arg_length(const pd_kernel *kernel, const pd_arg_decl *arg) {
   return arg->type_attr >= 0 ? (int64_t)kernel->attrs.values[arg->type_attr].count : 1;
 }
 
-static pd_status *lay_out_ports(pd_kernel *kernel, const pd_arg_decls *decls, const pd_port **out_ports, uint32_t *out_count) {
+static pd_status *lay_out_ports(pd_kernel *kernel, const pd_arg_decls *decls, const pd_port **out_ports,
+                                uint32_t *out_count) {
   int64_t total = 0;
   for (size_t i = 0; i < decls->count; i++) {
     int64_t length = arg_length(kernel, &decls->args[i]);
-    PD_REQUIRE(length >= 0 && length <= MAX_PORTS - total, "'%s' cannot have %" PRId64 " tensors; the limit is %d",
-               decls->args[i].name, length, MAX_PORTS);
+    PD_REQUIRE(length >= 0 && length <= MAX_PORTS - total,
+               "'%s' cannot have %" PRId64 " tensors; the limit is %d", decls->args[i].name, length,
+               MAX_PORTS);
     total += length;
   }
   pd_port *ports = pd_arena_alloc(&kernel->arena, (size_t)total, sizeof *ports), *port = ports;
@@ -73,7 +76,8 @@ static void compute_key(pd_kernel *kernel, const char *node_name) {
   for (size_t i = 0; i < kernel->attrs.count; i++) {
     const pd_attr_value *value = &kernel->attrs.values[i];
     XXH3_128bits_update(&state, &value->count, sizeof value->count);
-    for (size_t j = 0; j < value->count; j++) hash_item(&state, kernel->attrs.decls[i].kind, &value->items[j]);
+    for (size_t j = 0; j < value->count; j++)
+      hash_item(&state, kernel->attrs.decls[i].kind, &value->items[j]);
   }
   XXH128_hash_t hash = XXH3_128bits_digest(&state);
   kernel->key[0] = hash.low64;
@@ -88,7 +92,8 @@ static pd_status *finish_making(pd_kernel *kernel, const pd_kernel_setup *setup)
 }
 
 // Gives a new reference to `draft`, finished, or to its equal from the cache.
-static pd_status *find_or_finish(pd_kernel *draft, pd_session *session, const Tensorflow__NodeDef *node, pd_kernel **out_kernel) {
+static pd_status *find_or_finish(pd_kernel *draft, pd_session *session, const Tensorflow__NodeDef *node,
+                                 pd_kernel **out_kernel) {
   unsigned flags = draft->op->def->flags;
   PD_TRY(pd_attrs_resolve(&draft->attrs, node->attr, node->n_attr, &draft->arena));
   pd_kernel_setup setup = {session, node->name};
@@ -107,13 +112,19 @@ static pd_status *find_or_finish(pd_kernel *draft, pd_session *session, const Te
   return pd_kernel_cache_add(cache, draft, out_kernel);
 }
 
-pd_status *pd_kernel_get(pd_session *session, const Tensorflow__NodeDef *node, int device, pd_kernel **out_kernel) {
+pd_status *pd_kernel_get(pd_session *session, const Tensorflow__NodeDef *node, int device,
+                         pd_kernel **out_kernel) {
   const pd_op *op = pd_op_find(&session->runtime->ops, node->op);
-  if (!op) return pd_error(PD_NOT_FOUND, "Op type not registered '%s': this paramd has no kernel for it", node->op);
+  if (!op)
+    return pd_error(PD_NOT_FOUND, "Op type not registered '%s': this paramd has no kernel for it", node->op);
   pd_kernel *draft = pd_malloc(sizeof *draft);
   if (!draft) return pd_out_of_memory();
-  *draft = (pd_kernel){.compute = op->def->compute, .data = op->def->data, .op = op, .device = device,
-                       .attrs = {op->attr_count, op->attrs, NULL}, .refs = 1};
+  *draft = (pd_kernel){.compute = op->def->compute,
+                       .data = op->def->data,
+                       .op = op,
+                       .device = device,
+                       .attrs = {op->attr_count, op->attrs, NULL},
+                       .refs = 1};
   pd_status *status = find_or_finish(draft, session, node, out_kernel);
   pd_kernel_release(draft);
   return status;

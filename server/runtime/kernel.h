@@ -45,7 +45,8 @@ struct pd_kernel_setup {
 
 // Gets the kernel from its cache, or makes it. Thread-safe.
 // Errors: NOT_FOUND for an unknown op; those of pd_attrs_resolve and of the op's `init`.
-PD_MUST_USE pd_status *pd_kernel_get(pd_session *session, const Tensorflow__NodeDef *node, int device, pd_kernel **out_kernel);
+PD_MUST_USE pd_status *pd_kernel_get(pd_session *session, const Tensorflow__NodeDef *node, int device,
+                                     pd_kernel **out_kernel);
 
 void pd_kernel_release(pd_kernel *kernel);  // accepts NULL
 
@@ -73,8 +74,8 @@ struct pd_context {
   uint64_t frame_id, iteration;  // both 0 outside loops
   pd_read_mode read_mode;
   bool is_dead;  // an input, or a control input, is dead
-  // If false, the kernel must not wait for a lock: it returns pd_would_block(), with its inputs intact, and is
-  // run again on the pool.
+  // If false, the kernel must not wait for a lock: it returns pd_would_block(), with its inputs intact, and
+  // is run again on the pool.
   bool may_block;
 };
 

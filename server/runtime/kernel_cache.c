@@ -25,7 +25,7 @@ void pd_kernel_cache_destroy(pd_kernel_cache *cache) {
 }
 
 static pd_kernel *find_locked(pd_kernel_cache *cache, const uint64_t key[2]) {
-  PD_TABLE_EACH_MATCH(entry, &cache->by_key, key[0]) {
+  PD_TABLE_EACH_MATCH (entry, &cache->by_key, key[0]) {
     pd_kernel *kernel = PD_CONTAINER_OF(entry, pd_kernel, entry);
     if (kernel->key[1] != key[1]) continue;
     pd_list_move_to_end(&cache->by_recency, &kernel->recency);
@@ -46,7 +46,8 @@ static pd_status *add_locked(pd_kernel_cache *cache, pd_kernel *kernel) {
   if (cache->evicts && weight(kernel) > cache->max_bytes / MAX_SHARE) return NULL;
   while (cache->bytes + weight(kernel) > cache->max_bytes) {
     if (!cache->evicts) {
-      return pd_error(PD_RESOURCE_EXHAUSTED, "the session's %zu stateful nodes have reached the limit of %zu bytes",
+      return pd_error(PD_RESOURCE_EXHAUSTED,
+                      "the session's %zu stateful nodes have reached the limit of %zu bytes",
                       cache->by_key.count, cache->max_bytes);
     }
     evict_oldest_locked(cache);

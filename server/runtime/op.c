@@ -32,8 +32,13 @@ static pd_dtype_set type_set(pd_bytes name) {
   static const struct {
     const char *name;
     pd_dtype_set set;
-  } sets[] = {{"floats", PD_FLOATS}, {"complex", PD_COMPLEXES}, {"ints", PD_INTS}, {"signed", PD_SIGNED_INTS},
-              {"unsigned", PD_UNSIGNED_INTS}, {"real", PD_REALS}, {"number", PD_NUMBERS},
+  } sets[] = {{"floats", PD_FLOATS},
+              {"complex", PD_COMPLEXES},
+              {"ints", PD_INTS},
+              {"signed", PD_SIGNED_INTS},
+              {"unsigned", PD_UNSIGNED_INTS},
+              {"real", PD_REALS},
+              {"number", PD_NUMBERS},
               {"index", PD_SET(PD_INT32) | PD_SET(PD_INT64)}};
   for (size_t i = 0; i < PD_COUNT_OF(sets); i++) {
     if (pd_bytes_is(name, sets[i].name)) return sets[i].set;
@@ -130,7 +135,8 @@ static pd_status *parse_args(const pd_op *op, pd_bytes text, pd_arena *arena, pd
   decls->count = count_parts(text, " ");
   decls->args = pd_arena_alloc(arena, decls->count, sizeof *decls->args);
   if (!decls->args) return pd_out_of_memory();
-  for (size_t i = 0; i < decls->count; i++) PD_TRY(parse_arg(op, take_part(&text, " "), arena, &decls->args[i]));
+  for (size_t i = 0; i < decls->count; i++)
+    PD_TRY(parse_arg(op, take_part(&text, " "), arena, &decls->args[i]));
   return NULL;
 }
 
@@ -141,7 +147,8 @@ static pd_status *parse_op(pd_op *op, pd_arena *arena) {
   op->attr_count = count_parts(attrs, " ");
   op->attrs = pd_arena_alloc(arena, op->attr_count, sizeof *op->attrs);
   if (!op->attrs) return pd_out_of_memory();
-  for (size_t i = 0; i < op->attr_count; i++) PD_TRY(parse_attr(take_part(&attrs, " "), arena, &op->attrs[i]));
+  for (size_t i = 0; i < op->attr_count; i++)
+    PD_TRY(parse_attr(take_part(&attrs, " "), arena, &op->attrs[i]));
   const char *arrow = strstr(def->signature, "->");
   PD_REQUIRE(arrow, "its signature has no '->'");
   PD_TRY(parse_args(op, (pd_bytes){def->signature, (size_t)(arrow - def->signature)}, arena, &op->inputs));
@@ -172,7 +179,7 @@ void pd_op_registry_clear(pd_op_registry *registry) {
 }
 
 const pd_op *pd_op_find(const pd_op_registry *registry, const char *name) {
-  PD_TABLE_EACH_MATCH(entry, &registry->by_name, pd_hash(pd_bytes_of(name), 0)) {
+  PD_TABLE_EACH_MATCH (entry, &registry->by_name, pd_hash(pd_bytes_of(name), 0)) {
     const pd_op *op = PD_CONTAINER_OF(entry, pd_op, entry);
     if (strcmp(op->def->name, name) == 0) return op;
   }

@@ -5,7 +5,8 @@
 //   PD_OP("ApplyMomentum", "var:&T accum:&T lr:T grad:T momentum:T -> out:&T",
 //         "T:type{floats,complex} use_locking:bool=false use_nesterov:bool=false", .compute = apply)
 //
-// An argument is NAME:TYPE. TYPE is a type's name, a `type` or `list(type)` attr, or N*TYPE with an int attr N.
+// An argument is NAME:TYPE. TYPE is a type's name, a `type` or `list(type)` attr, or N*TYPE with an int attr
+// N.
 // '&' before it marks a ref. '~' marks a value that may come, or go on, as a PD_VARIABLE_REF tensor; for all
 // other inputs the executor reads the variable first.
 //
@@ -48,7 +49,8 @@ typedef struct pd_op_def {
   // and calls pd_context_finish exactly once, from any thread, with no lock held. An op has one of the two.
   pd_compute_fn *compute;
   void (*start)(pd_context *context);
-  // Optional. `init` checks attrs and may set the kernel's `state`, which `destroy` frees, also after an error.
+  // Optional. `init` checks attrs and may set the kernel's `state`, which `destroy` frees, also after an
+  // error.
   pd_status *(*init)(pd_kernel *kernel, const pd_kernel_setup *setup);
   void (*destroy)(pd_kernel *kernel);
   const void *data;  // tells apart the ops that share a kernel function

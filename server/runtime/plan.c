@@ -39,7 +39,8 @@ static pd_node_state initial_state(const pd_graph_node *node) {
   state.pending -= node->kernel->input_count - 1;
   for (size_t i = 0; i < node->def->n_input; i++) {
     const pd_graph_edge *edge = &node->in_edges[i];
-    state.merge_chances += edge->input != PD_CONTROL_EDGE && pd_graph_role(edge->source) != PD_ROLE_NEXT_ITERATION;
+    state.merge_chances +=
+        edge->input != PD_CONTROL_EDGE && pd_graph_role(edge->source) != PD_ROLE_NEXT_ITERATION;
   }
   return state;
 }
@@ -50,9 +51,13 @@ static pd_status *lay_out_node(pd_plan *plan, pd_graph_node *node) {
   const pd_op_def *def = kernel->op->def;
   uint32_t index = frame->node_count++;
   pd_node *own = node->planned = &frame->nodes[index];
-  *own = (pd_node){.kernel = kernel, .first_slot = frame->slot_count, .input_count = kernel->input_count,
-                   .output_count = kernel->output_count, .cost = def->flags & PD_OP_CHEAP ? 0 : PD_COST_UNKNOWN,
-                   .flags = (uint8_t)def->flags, .role = (uint8_t)def->role,
+  *own = (pd_node){.kernel = kernel,
+                   .first_slot = frame->slot_count,
+                   .input_count = kernel->input_count,
+                   .output_count = kernel->output_count,
+                   .cost = def->flags & PD_OP_CHEAP ? 0 : PD_COST_UNKNOWN,
+                   .flags = (uint8_t)def->flags,
+                   .role = (uint8_t)def->role,
                    .name = pd_arena_copy(&plan->arena, pd_bytes_of(node->def->name))};
   if (!own->name) return pd_out_of_memory();
   frame->initial_states[index] = initial_state(node);
@@ -80,7 +85,8 @@ static pd_status *lay_out_edges(pd_plan *plan, pd_graph *graph, const pd_graph_n
   if (!edges || !last_uses) return pd_out_of_memory();
   for (const pd_graph_edge *edge = node->out_edges; edge; edge = edge->next_from_source, own++) {
     const pd_node *target = edge->target->planned;
-    *own = (pd_edge){.target = (uint32_t)(target - edge->target->frame->plan->nodes), .output = edge->output,
+    *own = (pd_edge){.target = (uint32_t)(target - edge->target->frame->plan->nodes),
+                     .output = edge->output,
                      .to_merge = target->role == PD_ROLE_MERGE};
     if (edge->output == PD_CONTROL_EDGE) continue;
     own->slot = target->first_slot + edge->input;
@@ -100,7 +106,9 @@ static bool passes_variable_on(const pd_kernel *kernel) {
 
 // A read whose value only reaches gathers need not hold, or copy, the table. Targets come before sources.
 static void choose_read_mode(pd_graph_node *node) {
-  if (!passes_variable_on(node->kernel) || node->kernel->output_count != 1 || pd_graph_role(node) != PD_ROLE_PLAIN) return;
+  if (!passes_variable_on(node->kernel) || node->kernel->output_count != 1 ||
+      pd_graph_role(node) != PD_ROLE_PLAIN)
+    return;
   uint32_t readers = 0;
   for (const pd_graph_edge *edge = node->out_edges; edge; edge = edge->next_from_source) {
     const pd_graph_node *target = edge->target;
@@ -114,7 +122,8 @@ static void choose_read_mode(pd_graph_node *node) {
     node->orders_others |= target->orders_others;
   }
   node->in_place_readers = readers;
-  if (readers) node->planned->read_mode = readers > 1 || node->orders_others ? PD_READ_PINNED_REF : PD_READ_REF;
+  if (readers)
+    node->planned->read_mode = readers > 1 || node->orders_others ? PD_READ_PINNED_REF : PD_READ_REF;
 }
 
 static pd_status *note_sent_key(pd_plan *plan, const pd_kernel *kernel) {
@@ -171,7 +180,7 @@ void pd_plan_release(pd_plan *plan) {
 }
 
 bool pd_plan_sends(const pd_plan *plan, pd_key key) {
-  PD_TABLE_EACH_MATCH(entry, &plan->sent_keys, key.hash) {
+  PD_TABLE_EACH_MATCH (entry, &plan->sent_keys, key.hash) {
     if (pd_bytes_equal(PD_CONTAINER_OF(entry, sent_key, entry)->text, key.text)) return true;
   }
   return false;

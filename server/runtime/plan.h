@@ -68,7 +68,8 @@ typedef struct pd_plan {
 
 // Every error names the node. The plan keeps nothing of `graph`, and may only be run in `session`.
 // Errors: INVALID_ARGUMENT; those of pd_kernel_get; RESOURCE_EXHAUSTED.
-PD_MUST_USE pd_status *pd_plan_compile(pd_session *session, const Tensorflow__GraphDef *graph, pd_plan **out_plan);
+PD_MUST_USE pd_status *pd_plan_compile(pd_session *session, const Tensorflow__GraphDef *graph,
+                                       pd_plan **out_plan);
 
 static inline pd_plan *pd_plan_retain(pd_plan *plan) {
   atomic_fetch_add_explicit(&plan->refs, 1, memory_order_relaxed);

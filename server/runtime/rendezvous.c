@@ -30,9 +30,10 @@ void pd_rendezvous_destroy(pd_rendezvous *rendezvous) {
 
 static pd_rendezvous_item *take_earliest(pd_table *table, pd_key key) {
   pd_rendezvous_item *earliest = NULL;
-  PD_TABLE_EACH_MATCH(entry, table, key.hash) {
+  PD_TABLE_EACH_MATCH (entry, table, key.hash) {
     pd_rendezvous_item *item = PD_CONTAINER_OF(entry, pd_rendezvous_item, entry);
-    if ((!earliest || item->arrival < earliest->arrival) && pd_bytes_equal(item->key, key.text)) earliest = item;
+    if ((!earliest || item->arrival < earliest->arrival) && pd_bytes_equal(item->key, key.text))
+      earliest = item;
   }
   if (earliest) pd_table_remove(table, &earliest->entry);
   return earliest;
@@ -82,12 +83,14 @@ static void withdraw(pd_cancel_hook *hook, pd_status *reason) {
   if (parked) waiter->deliver(waiter, pd_status_retain(reason), NULL);
 }
 
-void pd_rendezvous_receive(pd_rendezvous *rendezvous, pd_key key, pd_cancel *cancel, pd_waiter *waiter, pd_deliver_fn *deliver) {
+void pd_rendezvous_receive(pd_rendezvous *rendezvous, pd_key key, pd_cancel *cancel, pd_waiter *waiter,
+                           pd_deliver_fn *deliver) {
   *waiter = (pd_waiter){.item.key = key.text, .rendezvous = rendezvous, .deliver = deliver, .cancel = cancel};
   pthread_mutex_lock(&rendezvous->mutex);
   pd_status *failure = rendezvous->failure;
   pd_rendezvous_item *item = take_earliest(&rendezvous->values, key);
-  if (!item && !failure && cancel && !pd_cancel_add(cancel, &waiter->hook, withdraw)) failure = pd_cancel_reason(cancel);
+  if (!item && !failure && cancel && !pd_cancel_add(cancel, &waiter->hook, withdraw))
+    failure = pd_cancel_reason(cancel);
   if (!item && !failure) {
     waiter->parked = true;
     waiter->item.arrival = rendezvous->arrivals++;
@@ -107,7 +110,8 @@ void pd_rendezvous_receive(pd_rendezvous *rendezvous, pd_key key, pd_cancel *can
 void pd_rendezvous_fail(pd_rendezvous *rendezvous, pd_status *reason) {
   pthread_mutex_lock(&rendezvous->mutex);
   if (!rendezvous->failure) rendezvous->failure = pd_status_retain(reason);
-  pd_table_entry *values = pd_table_drain(&rendezvous->values), *waiters = pd_table_drain(&rendezvous->waiters);
+  pd_table_entry *values = pd_table_drain(&rendezvous->values),
+                 *waiters = pd_table_drain(&rendezvous->waiters);
   for (pd_table_entry *entry = waiters; entry; entry = entry->next) {
     PD_CONTAINER_OF(entry, pd_waiter, item.entry)->parked = false;
   }

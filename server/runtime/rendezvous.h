@@ -1,6 +1,7 @@
 // Where a step's senders and receivers meet, in either order. Thread-safe.
 //
-// A send never waits. Each value is delivered once, and those under one key in order. A NULL tensor is a dead one.
+// A send never waits. Each value is delivered once, and those under one key in order. A NULL tensor is a dead
+// one.
 #pragma once
 
 #include "common/base/cancel.h"
@@ -58,9 +59,10 @@ void pd_rendezvous_destroy(pd_rendezvous *rendezvous);  // needs no waiter to be
 // Consumes `tensor`. Fails with the rendezvous's failure, if it has one.
 PD_MUST_USE pd_status *pd_rendezvous_send(pd_rendezvous *rendezvous, pd_key key, pd_tensor *tensor);
 
-// Calls `deliver` exactly once; the key and `cancel`, which is optional, must last until then. A value that is
-// already here is delivered even if `cancel` has fired. A cancelled waiter takes nothing.
-void pd_rendezvous_receive(pd_rendezvous *rendezvous, pd_key key, pd_cancel *cancel, pd_waiter *waiter, pd_deliver_fn *deliver);
+// Calls `deliver` exactly once; the key and `cancel`, which is optional, must last until then. A value that
+// is already here is delivered even if `cancel` has fired. A cancelled waiter takes nothing.
+void pd_rendezvous_receive(pd_rendezvous *rendezvous, pd_key key, pd_cancel *cancel, pd_waiter *waiter,
+                           pd_deliver_fn *deliver);
 
 // Drops the values and fails every receive, now and later. Borrows `reason`; the first one wins.
 void pd_rendezvous_fail(pd_rendezvous *rendezvous, pd_status *reason);

@@ -15,9 +15,12 @@ static bool parse_hex(pd_bytes text, uint64_t *out_value) {
 pd_status *pd_key_parse(pd_bytes text, pd_bytes *out_send_device, uint64_t *out_incarnation) {
   pd_bytes rest = text;
   *out_send_device = pd_text_take(&rest, ';');
-  pd_bytes incarnation = pd_text_take(&rest, ';'), recv_device = pd_text_take(&rest, ';'), name = pd_text_take(&rest, ';');
-  PD_REQUIRE(out_send_device->size && parse_hex(incarnation, out_incarnation) && recv_device.size && name.size && rest.size,
-             "Invalid rendezvous key '%.*s': expected send_device;incarnation;recv_device;tensor_name;frame:iteration",
+  pd_bytes incarnation = pd_text_take(&rest, ';'), recv_device = pd_text_take(&rest, ';'),
+           name = pd_text_take(&rest, ';');
+  PD_REQUIRE(out_send_device->size && parse_hex(incarnation, out_incarnation) && recv_device.size &&
+                 name.size && rest.size,
+             "Invalid rendezvous key '%.*s': expected "
+             "send_device;incarnation;recv_device;tensor_name;frame:iteration",
              PD_BYTES_ARGS(text));
   return NULL;
 }

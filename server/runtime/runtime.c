@@ -4,7 +4,8 @@
 #include "common/base/log.h"
 #include "common/base/system.h"
 
-// Each worker of a job has one or two. They send no keep-alive, so those of dead clients go only at this limit.
+// Each worker of a job has one or two. They send no keep-alive, so those of dead clients go only at this
+// limit.
 enum { MAX_SESSIONS = 20000 };
 #define STATELESS_KERNEL_BYTES (2 * PD_MIB)
 
@@ -21,8 +22,12 @@ static pd_status *fill_in(pd_runtime *runtime, const pd_runtime_spec *spec) {
 pd_status *pd_runtime_new(const pd_runtime_spec *spec, pd_runtime **out_runtime) {
   pd_runtime *runtime = pd_malloc(sizeof *runtime);
   if (!runtime) return pd_out_of_memory();
-  *runtime = (pd_runtime){.job = spec->job, .task = spec->task, .cluster = spec->cluster, .device_count = spec->device_count,
-                          .transport = spec->transport, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  *runtime = (pd_runtime){.job = spec->job,
+                          .task = spec->task,
+                          .cluster = spec->cluster,
+                          .device_count = spec->device_count,
+                          .transport = spec->transport,
+                          .mutex = PTHREAD_MUTEX_INITIALIZER};
   pd_kernel_cache_init(&runtime->stateless_kernels, STATELESS_KERNEL_BYTES, true);
   pd_steps_init(&runtime->steps);
   pd_status *status = fill_in(runtime, spec);
@@ -68,7 +73,7 @@ void pd_runtime_free(pd_runtime *runtime) {
 }
 
 static pd_session *find_locked(pd_runtime *runtime, pd_bytes handle) {
-  PD_TABLE_EACH_MATCH(entry, &runtime->sessions, pd_hash(handle, 0)) {
+  PD_TABLE_EACH_MATCH (entry, &runtime->sessions, pd_hash(handle, 0)) {
     pd_session *session = PD_CONTAINER_OF(entry, pd_session, entry);
     if (pd_bytes_is(handle, session->handle)) return session;
   }
@@ -76,7 +81,7 @@ static pd_session *find_locked(pd_runtime *runtime, pd_bytes handle) {
 }
 
 static void make_room_locked(pd_runtime *runtime, const pd_session *newcomer, pd_list *removed) {
-  PD_LIST_EACH(link, &runtime->sessions_by_recency) {
+  PD_LIST_EACH (link, &runtime->sessions_by_recency) {
     pd_session *old = session_of(link);
     if (!newcomer->master_task[0] || old->master_incarnation == newcomer->master_incarnation ||
         strcmp(old->master_task, newcomer->master_task) != 0) {
@@ -87,7 +92,8 @@ static void make_room_locked(pd_runtime *runtime, const pd_session *newcomer, pd
   }
   if (runtime->sessions.count < MAX_SESSIONS) return;
   pd_session *oldest = session_of(runtime->sessions_by_recency.first);
-  pd_log(PD_LOG_WARNING, "there are %d sessions: dropped the least recently used, '%s'", MAX_SESSIONS, oldest->handle);
+  pd_log(PD_LOG_WARNING, "there are %d sessions: dropped the least recently used, '%s'", MAX_SESSIONS,
+         oldest->handle);
   move_out_locked(runtime, oldest, removed);
 }
 
@@ -118,7 +124,8 @@ pd_status *pd_runtime_find_session(pd_runtime *runtime, pd_bytes handle, pd_sess
   pthread_mutex_unlock(&runtime->mutex);
   *out_session = session;
   if (session) return NULL;
-  return pd_error(PD_ABORTED, "Session handle is not found: %.*s. It was deleted, or this task has restarted", PD_BYTES_ARGS(handle));
+  return pd_error(PD_ABORTED, "Session handle is not found: %.*s. It was deleted, or this task has restarted",
+                  PD_BYTES_ARGS(handle));
 }
 
 void pd_runtime_delete_session(pd_runtime *runtime, pd_bytes handle) {

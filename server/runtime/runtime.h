@@ -46,7 +46,8 @@ void pd_runtime_free(pd_runtime *runtime);
 PD_MUST_USE pd_status *pd_runtime_create_session(pd_runtime *runtime, const pd_session_spec *spec);
 
 // A new reference. ABORTED if there is none, on which TensorFlow makes a new session.
-PD_MUST_USE pd_status *pd_runtime_find_session(pd_runtime *runtime, pd_bytes handle, pd_session **out_session);
+PD_MUST_USE pd_status *pd_runtime_find_session(pd_runtime *runtime, pd_bytes handle,
+                                               pd_session **out_session);
 
 // An unknown handle is fine.
 void pd_runtime_delete_session(pd_runtime *runtime, pd_bytes handle);

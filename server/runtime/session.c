@@ -39,15 +39,23 @@ static pd_status *fill_in(pd_session *session, const pd_session_spec *spec) {
   pd_free(prefix);
   session->job = pd_arena_copy(&session->texts, pd_bytes_of(job));
   session->handle = pd_arena_copy(&session->texts, pd_bytes_of(spec->handle));
-  session->master_task = pd_arena_copy(&session->texts, pd_bytes_of(spec->master_task ? spec->master_task : ""));
-  return session->device_prefix.data && session->job && session->handle && session->master_task ? NULL : pd_out_of_memory();
+  session->master_task =
+      pd_arena_copy(&session->texts, pd_bytes_of(spec->master_task ? spec->master_task : ""));
+  return session->device_prefix.data && session->job && session->handle && session->master_task
+             ? NULL
+             : pd_out_of_memory();
 }
 
 pd_status *pd_session_new(pd_runtime *runtime, const pd_session_spec *spec, pd_session **out_session) {
   pd_session *session = pd_malloc(sizeof *session);
   if (!session) return pd_out_of_memory();
-  *session = (pd_session){.runtime = runtime, .task = runtime->task, .master_incarnation = spec->master_incarnation,
-                          .cluster = runtime->cluster, .store = runtime->store, .refs = 1, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  *session = (pd_session){.runtime = runtime,
+                          .task = runtime->task,
+                          .master_incarnation = spec->master_incarnation,
+                          .cluster = runtime->cluster,
+                          .store = runtime->store,
+                          .refs = 1,
+                          .mutex = PTHREAD_MUTEX_INITIALIZER};
   pd_kernel_cache_init(&session->stateful_kernels, MAX_STATEFUL_KERNEL_BYTES, false);
   pd_status *status = fill_in(session, spec);
   if (status) {
@@ -96,14 +104,16 @@ pd_status *pd_session_find_device(const pd_session *session, pd_bytes name, int 
   int count = session->runtime->device_count;
   pd_bytes rest = name;
   uint64_t ordinal;
-  if (pd_text_skip(&rest, session->device_prefix.data) && pd_text_to_number(rest, (uint64_t)count - 1, &ordinal)) {
+  if (pd_text_skip(&rest, session->device_prefix.data) &&
+      pd_text_to_number(rest, (uint64_t)count - 1, &ordinal)) {
     *out_device = (int)ordinal;
     return NULL;
   }
   pd_device_name parsed;
   PD_TRY(pd_device_name_parse(name, &parsed));
   // TensorFlow's coordinator takes the words "unknown device" for a failed ps, so they are avoided here.
-  PD_REQUIRE(pd_session_is_local(session, &parsed) && (!parsed.type.size || pd_bytes_is(parsed.type, "CPU")) && parsed.ordinal < count,
+  PD_REQUIRE(pd_session_is_local(session, &parsed) &&
+                 (!parsed.type.size || pd_bytes_is(parsed.type, "CPU")) && parsed.ordinal < count,
              "this task has no device '%.*s': its devices are %s0 to CPU:%d", PD_BYTES_ARGS(name),
              session->device_prefix.data, count - 1);
   *out_device = PD_MAX(parsed.ordinal, 0);
@@ -113,7 +123,7 @@ pd_status *pd_session_find_device(const pd_session *session, pd_bytes name, int 
 // ---- Graphs ----
 
 static graph *find_locked(pd_session *session, pd_bytes handle) {
-  PD_TABLE_EACH_MATCH(entry, &session->graphs, pd_hash(handle, 0)) {
+  PD_TABLE_EACH_MATCH (entry, &session->graphs, pd_hash(handle, 0)) {
     graph *own = PD_CONTAINER_OF(entry, graph, entry);
     if (pd_bytes_is(handle, own->handle)) return own;
   }
@@ -141,7 +151,8 @@ pd_status *pd_session_add_graph(pd_session *session, const char *handle, pd_plan
   }
   pthread_mutex_unlock(&session->mutex);
   if (evicted) {
-    pd_log(PD_LOG_WARNING, "session '%s' has %d graphs: dropped the least recently used, %s", session->handle, MAX_GRAPHS, evicted->handle);
+    pd_log(PD_LOG_WARNING, "session '%s' has %d graphs: dropped the least recently used, %s", session->handle,
+           MAX_GRAPHS, evicted->handle);
   }
   free_graph(evicted);
   return NULL;

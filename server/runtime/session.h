@@ -12,8 +12,9 @@ typedef struct pd_runtime pd_runtime;
 
 typedef struct pd_session_spec {
   const char *handle;
-  bool isolated;        // gets a store of its own
-  pd_cluster *cluster;  // optional; the session takes its contents, and the name below instead of the runtime's
+  bool isolated;  // gets a store of its own
+  pd_cluster
+      *cluster;  // optional; the session takes its contents, and the name below instead of the runtime's
   const char *job;
   int replica, task;
   const char *master_task;  // optional
@@ -45,7 +46,8 @@ struct pd_session {
   pd_link recency;
 };
 
-PD_MUST_USE pd_status *pd_session_new(pd_runtime *runtime, const pd_session_spec *spec, pd_session **out_session);
+PD_MUST_USE pd_status *pd_session_new(pd_runtime *runtime, const pd_session_spec *spec,
+                                      pd_session **out_session);
 
 static inline pd_session *pd_session_retain(pd_session *session) {
   atomic_fetch_add_explicit(&session->refs, 1, memory_order_relaxed);

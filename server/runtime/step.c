@@ -93,7 +93,8 @@ static void drop_ownerless(pd_step *step) {
   static _Atomic int64_t quiet_until;
   if (values && pd_now() > quiet_until) {
     quiet_until = pd_now() + 60 * PD_SECOND;
-    pd_log(PD_LOG_WARNING, "dropped step %" PRId64 ", which nobody cleaned up, with %zu tensors that nobody received",
+    pd_log(PD_LOG_WARNING,
+           "dropped step %" PRId64 ", which nobody cleaned up, with %zu tensors that nobody received",
            step->id, values);
   }
   free_step(step);
@@ -112,7 +113,8 @@ void pd_step_release(pd_step *step) {
       finished = unlist_locked(step);
     }
   }
-  if (steps->ownerless.count > MAX_OWNERLESS_STEPS) crowded_out = unlist_locked(oldest_ownerless_locked(steps));
+  if (steps->ownerless.count > MAX_OWNERLESS_STEPS)
+    crowded_out = unlist_locked(oldest_ownerless_locked(steps));
   pthread_mutex_unlock(&steps->mutex);
   free_step(finished);
   if (crowded_out) drop_ownerless(crowded_out);

@@ -1,8 +1,9 @@
 // What the runs and receives that share a step id have in common: a rendezvous and a fate. Thread-safe.
 //
 // A step id is not unique, and nobody announces one, so a step is made by whoever names it first. It is
-// dropped as soon as nobody holds it and it has neither a value nor an error. Otherwise it waits for clean-up,
-// for a limited time. An error is kept for receives that come late; a new run under that id starts afresh.
+// dropped as soon as nobody holds it and it has neither a value nor an error. Otherwise it waits for
+// clean-up, for a limited time. An error is kept for receives that come late; a new run under that id starts
+// afresh.
 #pragma once
 
 #include "server/runtime/rendezvous.h"
@@ -10,8 +11,8 @@
 typedef struct pd_steps {
   pthread_mutex_t mutex;
   pd_table by_id;
-  pd_list ownerless;    // longest first
-  size_t held;  // steps that have holders, with or without an id
+  pd_list ownerless;  // longest first
+  size_t held;        // steps that have holders, with or without an id
   pthread_cond_t none_held;
   pd_status *shutdown;  // once set, refuses everyone
 } pd_steps;

@@ -56,14 +56,17 @@ static void free_peer(peer *own) {
 
 static pd_status *find_or_add_locked(pd_peers *peers, const pd_cluster_task *task, peer **out_peer) {
   uint64_t hash = pd_hash(pd_bytes_of(task->address), 0);
-  PD_TABLE_EACH_MATCH(entry, &peers->by_address, hash) {
+  PD_TABLE_EACH_MATCH (entry, &peers->by_address, hash) {
     *out_peer = peer_of(entry);
     if (strcmp((*out_peer)->address, task->address) == 0) return NULL;
   }
   peer *own = pd_malloc(sizeof *own);
   if (!own) return pd_out_of_memory();
-  *own = (peer){.peers = peers, .address = pd_strdup(pd_bytes_of(task->address)), .name = pd_format("/job:%s/task:%d", task->job, task->index)};
-  pd_status *status = own->address && own->name ? pd_rpc_channel_new(peers->rpc, task->address, &own->channel) : pd_out_of_memory();
+  *own = (peer){.peers = peers,
+                .address = pd_strdup(pd_bytes_of(task->address)),
+                .name = pd_format("/job:%s/task:%d", task->job, task->index)};
+  pd_status *status = own->address && own->name ? pd_rpc_channel_new(peers->rpc, task->address, &own->channel)
+                                                : pd_out_of_memory();
   if (status) {
     free_peer(own);
     return status;
@@ -136,8 +139,10 @@ static pd_status *receive_tensor(pd_transport *transport, pd_remote_receive *rec
   if (call) {
     *call = (tensor_call){own, receive, (int64_t)pd_random_id()};
     pd_writer request = {0};
-    pd_write_recv_tensor_request(&request, &(pd_recv_tensor_request){receive->step_id, call->request_id, receive->key});
-    pd_rpc_options options = {.path = PD_WORKER_METHOD("RecvTensor"), .wait_for_connection = true, .cancel = receive->cancel};
+    pd_write_recv_tensor_request(&request,
+                                 &(pd_recv_tensor_request){receive->step_id, call->request_id, receive->key});
+    pd_rpc_options options = {
+        .path = PD_WORKER_METHOD("RecvTensor"), .wait_for_connection = true, .cancel = receive->cancel};
     status = pd_rpc_send(own->channel, &options, &request, on_tensor, call);
     if (!status) return NULL;
   }
@@ -153,8 +158,9 @@ static void on_probed(void *context, pd_status *status, PD_UNUSED pd_reader repl
   peer *own = context;
   pthread_mutex_lock(&own->peers->mutex);
   if (status && own->unreachable_since && !pd_cancel_reason(&own->peers->closing)) {
-    pd_log(PD_LOG_WARNING, "peer %s at %s has been unreachable for %d s, and steps are waiting for it: %s", own->name,
-           own->address, (int)((pd_now() - own->unreachable_since) / PD_SECOND), pd_status_message(status));
+    pd_log(PD_LOG_WARNING, "peer %s at %s has been unreachable for %d s, and steps are waiting for it: %s",
+           own->name, own->address, (int)((pd_now() - own->unreachable_since) / PD_SECOND),
+           pd_status_message(status));
     own->reported = true;
   }
   pthread_mutex_unlock(&own->peers->mutex);
@@ -207,7 +213,10 @@ void pd_peers_check(pd_peers *peers) {
 pd_status *pd_peers_new(pd_rpc *rpc, pd_peers **out_peers) {
   pd_peers *peers = *out_peers = pd_malloc(sizeof *peers);
   if (!peers) return pd_out_of_memory();
-  *peers = (pd_peers){.transport = {receive_tensor}, .rpc = rpc, .mutex = PTHREAD_MUTEX_INITIALIZER, .call_ended = PTHREAD_COND_INITIALIZER};
+  *peers = (pd_peers){.transport = {receive_tensor},
+                      .rpc = rpc,
+                      .mutex = PTHREAD_MUTEX_INITIALIZER,
+                      .call_ended = PTHREAD_COND_INITIALIZER};
   pd_cancel_init(&peers->closing);
   return NULL;
 }

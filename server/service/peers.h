@@ -11,7 +11,8 @@ typedef struct pd_peers pd_peers;
 
 PD_MUST_USE pd_status *pd_peers_new(pd_rpc *rpc, pd_peers **out_peers);
 
-// Call once every step has been failed, and before `rpc` is freed. Waits for the calls in flight. Accepts NULL.
+// Call once every step has been failed, and before `rpc` is freed. Waits for the calls in flight. Accepts
+// NULL.
 void pd_peers_free(pd_peers *peers);
 
 pd_transport *pd_peers_transport(pd_peers *peers);

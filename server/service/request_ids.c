@@ -29,5 +29,7 @@ pd_status *pd_request_ids_note(pd_request_ids *seen, int64_t id, const char *met
     seen->next[position] = 0;
   }
   pthread_mutex_unlock(&seen->mutex);
-  return repeated ? pd_error(PD_ABORTED, "The same %s request was received twice: request_id %" PRId64, method, id) : NULL;
+  return repeated
+             ? pd_error(PD_ABORTED, "The same %s request was received twice: request_id %" PRId64, method, id)
+             : NULL;
 }

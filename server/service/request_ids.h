@@ -1,4 +1,5 @@
-// The request ids that were seen last, so that a call which a client repeats is not applied twice. Thread-safe.
+// The request ids that were seen last, so that a call which a client repeats is not applied twice.
+// Thread-safe.
 #pragma once
 
 #include <pthread.h>

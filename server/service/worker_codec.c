@@ -1,13 +1,21 @@
 #include "server/service/worker_codec.h"
 
 enum {  // RunGraphRequest
-  GRAPH_HANDLE = 1, STEP_ID = 2, SEND = 3, RECV_KEY = 4, IS_PARTIAL = 6, IS_LAST_PARTIAL_RUN = 7, SESSION_HANDLE = 8,
-  STORE_ERRORS = 9, SESSION_CREATED = 10, RUN_REQUEST_ID = 11,
+  GRAPH_HANDLE = 1,
+  STEP_ID = 2,
+  SEND = 3,
+  RECV_KEY = 4,
+  IS_PARTIAL = 6,
+  IS_LAST_PARTIAL_RUN = 7,
+  SESSION_HANDLE = 8,
+  STORE_ERRORS = 9,
+  SESSION_CREATED = 10,
+  RUN_REQUEST_ID = 11,
 };
-enum { RECV = 1, STATUS_CODE = 5, STATUS_MESSAGE = 6 };            // RunGraphResponse
-enum { NAME = 1, NAMED_TENSOR = 2 };                               // NamedTensorProto
+enum { RECV = 1, STATUS_CODE = 5, STATUS_MESSAGE = 6 };              // RunGraphResponse
+enum { NAME = 1, NAMED_TENSOR = 2 };                                 // NamedTensorProto
 enum { RECV_STEP_ID = 1, RENDEZVOUS_KEY = 2, RECV_REQUEST_ID = 7 };  // RecvTensorRequest
-enum { TENSOR = 1, IS_DEAD = 2, REQUIRE_ACK = 5 };                 // RecvTensorResponse
+enum { TENSOR = 1, IS_DEAD = 2, REQUIRE_ACK = 5 };                   // RecvTensorResponse
 
 static pd_status *copy_text(pd_reader text, pd_arena *arena, pd_bytes *out_text) {
   char *copy = pd_arena_alloc(arena, text.left, 1);
@@ -44,8 +52,12 @@ pd_status *pd_read_run_graph_request(pd_reader message, pd_arena *arena, pd_run_
   pd_reader first_pass = message;
   for (pd_field field; pd_read_field(&first_pass, &field);) {
     switch (field.tag) {
-      case PD_TAG(GRAPH_HANDLE, BYTES): PD_TRY(pd_reader_join(field.body, arena, &request->graph_handle)); break;
-      case PD_TAG(SESSION_HANDLE, BYTES): PD_TRY(pd_reader_join(field.body, arena, &request->session_handle)); break;
+      case PD_TAG(GRAPH_HANDLE, BYTES):
+        PD_TRY(pd_reader_join(field.body, arena, &request->graph_handle));
+        break;
+      case PD_TAG(SESSION_HANDLE, BYTES):
+        PD_TRY(pd_reader_join(field.body, arena, &request->session_handle));
+        break;
       case PD_TAG(STEP_ID, VARINT): request->step_id = (int64_t)field.value; break;
       case PD_TAG(RUN_REQUEST_ID, VARINT): request->request_id = (int64_t)field.value; break;
       case PD_TAG(IS_PARTIAL, VARINT): request->is_partial = field.value; break;
@@ -62,7 +74,8 @@ pd_status *pd_read_run_graph_request(pd_reader message, pd_arena *arena, pd_run_
   return read_feeds_and_fetches(message, arena, request);
 }
 
-pd_status *pd_read_recv_tensor_request(pd_reader message, pd_arena *arena, pd_recv_tensor_request *out_request) {
+pd_status *pd_read_recv_tensor_request(pd_reader message, pd_arena *arena,
+                                       pd_recv_tensor_request *out_request) {
   *out_request = (pd_recv_tensor_request){0};
   for (pd_field field; pd_read_field(&message, &field);) {
     if (field.tag == PD_TAG(RECV_STEP_ID, VARINT)) out_request->step_id = (int64_t)field.value;
@@ -74,7 +87,8 @@ pd_status *pd_read_recv_tensor_request(pd_reader message, pd_arena *arena, pd_re
 
 void pd_write_fetched(pd_writer *writer, pd_bytes key, pd_tensor *tensor) {
   size_t size = pd_tensor_encoded_size(tensor);
-  pd_write_field_header(writer, RECV, pd_bytes_field_size(NAME, key.size) + pd_bytes_field_size(NAMED_TENSOR, size));
+  pd_write_field_header(writer, RECV,
+                        pd_bytes_field_size(NAME, key.size) + pd_bytes_field_size(NAMED_TENSOR, size));
   pd_write_bytes_field(writer, NAME, key);
   pd_write_field_header(writer, NAMED_TENSOR, size);
   pd_tensor_encode(writer, tensor);

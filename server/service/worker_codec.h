@@ -27,8 +27,10 @@ typedef struct pd_recv_tensor_request {
 } pd_recv_tensor_request;
 
 // What is not copied borrows from `message` or `arena`.
-PD_MUST_USE pd_status *pd_read_run_graph_request(pd_reader message, pd_arena *arena, pd_run_graph_request *out_request);
-PD_MUST_USE pd_status *pd_read_recv_tensor_request(pd_reader message, pd_arena *arena, pd_recv_tensor_request *out_request);
+PD_MUST_USE pd_status *pd_read_run_graph_request(pd_reader message, pd_arena *arena,
+                                                 pd_run_graph_request *out_request);
+PD_MUST_USE pd_status *pd_read_recv_tensor_request(pd_reader message, pd_arena *arena,
+                                                   pd_recv_tensor_request *out_request);
 
 // The parts of a RunGraphResponse.
 void pd_write_fetched(pd_writer *writer, pd_bytes key, pd_tensor *tensor);
@@ -38,4 +40,5 @@ void pd_write_recv_tensor_request(pd_writer *writer, const pd_recv_tensor_reques
 
 // A NULL tensor is a dead one.
 void pd_write_recv_tensor_response(pd_writer *writer, pd_tensor *tensor);
-PD_MUST_USE pd_status *pd_read_recv_tensor_response(pd_reader message, pd_tensor **out_tensor, bool *out_require_ack);
+PD_MUST_USE pd_status *pd_read_recv_tensor_response(pd_reader message, pd_tensor **out_tensor,
+                                                    bool *out_require_ack);

@@ -21,8 +21,10 @@ static pd_status *check_sender(const pd_runtime *runtime, pd_bytes key) {
   PD_REQUIRE(pd_bytes_is(name.type, "CPU") && name.ordinal >= 0 && name.ordinal < runtime->device_count,
              "this task has no device '%.*s' to send from", PD_BYTES_ARGS(device));
   if (incarnation == runtime->incarnations[name.ordinal]) return NULL;
-  return pd_error(PD_ABORTED, "RecvTensor expects a different device incarnation: %" PRIu64 " vs. %" PRIu64
-                  ". The task of %.*s has probably restarted", incarnation, runtime->incarnations[name.ordinal], PD_BYTES_ARGS(device));
+  return pd_error(PD_ABORTED,
+                  "RecvTensor expects a different device incarnation: %" PRIu64 " vs. %" PRIu64
+                  ". The task of %.*s has probably restarted",
+                  incarnation, runtime->incarnations[name.ordinal], PD_BYTES_ARGS(device));
 }
 
 static void answer(pd_waiter *waiter, pd_status *status, pd_tensor *tensor) {
@@ -44,7 +46,8 @@ static pd_status *start_waiting(pd_worker_service *service, pd_rpc_call *call) {
   if (!own) return pd_out_of_memory();
   own->call = call;
   PD_TRY(pd_step_acquire(&service->runtime->steps, request.step_id, &own->step));
-  pd_rendezvous_receive(&own->step->rendezvous, pd_key_of(request.key), pd_rpc_cancel(call), &own->waiter, answer);
+  pd_rendezvous_receive(&own->step->rendezvous, pd_key_of(request.key), pd_rpc_cancel(call), &own->waiter,
+                        answer);
   return NULL;
 }
 

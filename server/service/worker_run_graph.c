@@ -63,7 +63,8 @@ static void on_run_done(void *context, pd_status *status) {
   release_execution(own);
 }
 
-static pd_status *new_execution(pd_runtime *runtime, const pd_run_graph_request *request, execution **out_execution) {
+static pd_status *new_execution(pd_runtime *runtime, const pd_run_graph_request *request,
+                                execution **out_execution) {
   execution *own = *out_execution = pd_calloc(1, sizeof *own);
   if (!own) return pd_out_of_memory();
   own->refs = 1;
@@ -82,7 +83,8 @@ static execution *find_partial_locked(pd_worker_service *service, int64_t step_i
 
 static void abandon(execution *own) {
   if (!own) return;
-  if (!pd_cancel_reason(&own->ended)) pd_step_fail(own->step, pd_error(PD_CANCELLED, "the partial run was abandoned"));
+  if (!pd_cancel_reason(&own->ended))
+    pd_step_fail(own->step, pd_error(PD_CANCELLED, "the partial run was abandoned"));
   release_execution(own);
 }
 
@@ -116,7 +118,8 @@ static pd_status *join_partial_locked(pd_worker_service *service, run_call *call
   const pd_run_graph_request *request = &call->request;
   execution *earlier = find_partial_locked(service, request->step_id), *own = call->execution;
   if (earlier) {
-    PD_REQUIRE(earlier->plan == own->plan, "step %" PRId64 " is a partial run of another graph", request->step_id);
+    PD_REQUIRE(earlier->plan == own->plan, "step %" PRId64 " is a partial run of another graph",
+               request->step_id);
     *out_unused = own;
     call->execution = earlier;
     if (request->is_last_partial_run) {
@@ -127,7 +130,8 @@ static pd_status *join_partial_locked(pd_worker_service *service, run_call *call
     return NULL;
   }
   if (service->partial_runs.count >= MAX_PARTIAL_RUNS) {
-    return pd_error(PD_RESOURCE_EXHAUSTED, "%d partial runs are unfinished, which is the limit", MAX_PARTIAL_RUNS);
+    return pd_error(PD_RESOURCE_EXHAUSTED, "%d partial runs are unfinished, which is the limit",
+                    MAX_PARTIAL_RUNS);
   }
   PD_TRY(pd_step_begin_run(&service->runtime->steps, request->step_id, &own->step));
   if (request->is_last_partial_run) return NULL;
@@ -138,7 +142,8 @@ static pd_status *join_partial_locked(pd_worker_service *service, run_call *call
 
 static pd_status *join_step(pd_worker_service *service, run_call *call, bool *out_is_first) {
   *out_is_first = true;
-  if (!call->request.is_partial) return pd_step_begin_run(&service->runtime->steps, call->request.step_id, &call->execution->step);
+  if (!call->request.is_partial)
+    return pd_step_begin_run(&service->runtime->steps, call->request.step_id, &call->execution->step);
   execution *unused = NULL;
   pthread_mutex_lock(&service->mutex);
   pd_status *status = join_partial_locked(service, call, &unused);
@@ -174,9 +179,13 @@ static pd_status *outcome(const run_call *call) {
   for (size_t i = 0; i < call->request.fetch_count; i++) {
     const fetch *own = &call->fetches[i];
     pd_bytes key = call->request.fetch_keys[i];
-    PD_REQUIRE(own->status != pd_would_block(), "the graph finished without sending %.*s", PD_BYTES_ARGS(key));
+    PD_REQUIRE(own->status != pd_would_block(), "the graph finished without sending %.*s",
+               PD_BYTES_ARGS(key));
     if (own->status) return pd_status_retain(own->status);
-    if (!own->tensor) return pd_error(PD_INTERNAL, "The tensor returned for %.*s was not valid: it is on a branch that was not taken", PD_BYTES_ARGS(key));
+    if (!own->tensor)
+      return pd_error(PD_INTERNAL,
+                      "The tensor returned for %.*s was not valid: it is on a branch that was not taken",
+                      PD_BYTES_ARGS(key));
   }
   return NULL;
 }
@@ -253,12 +262,14 @@ static void start(run_call *call, bool is_first) {
   pd_rpc_drop_request(call->rpc);
   for (size_t i = 0; i < request->fetch_count; i++) {
     call->fetches[i].call = call;
-    pd_rendezvous_receive(rendezvous, pd_key_of(request->fetch_keys[i]), &own->ended, &call->fetches[i].waiter, on_fetched);
+    pd_rendezvous_receive(rendezvous, pd_key_of(request->fetch_keys[i]), &own->ended,
+                          &call->fetches[i].waiter, on_fetched);
   }
   if (call->waits_for_end) pd_cancel_add_or_run(&own->ended, &call->on_end, on_end);
   if (is_first) {
     atomic_fetch_add(&own->refs, 1);
-    pd_run_start(&(pd_run_options){.plan = own->plan, .session = own->session, .step = own->step, .done = on_run_done, .context = own});
+    pd_run_start(&(pd_run_options){
+        .plan = own->plan, .session = own->session, .step = own->step, .done = on_run_done, .context = own});
   }
   stop_awaiting_one(call);
 }

@@ -16,7 +16,8 @@
 // A method whose messages are protobuf-c's.
 typedef pd_status *method_fn(pd_worker_service *service, const void *request, pd_writer *reply);
 
-static void serve(pd_worker_service *service, pd_rpc_call *call, const ProtobufCMessageDescriptor *type, method_fn *method) {
+static void serve(pd_worker_service *service, pd_rpc_call *call, const ProtobufCMessageDescriptor *type,
+                  method_fn *method) {
   const void *request = NULL;
   pd_writer reply = {0};
   pd_arena arena = {0};
@@ -41,7 +42,8 @@ static void serve_deferred(pd_task *task) {
 }
 
 // For methods that compile or free graphs and variables, which can take long.
-static void serve_on_pool(pd_worker_service *service, pd_rpc_call *call, const ProtobufCMessageDescriptor *type, method_fn *method) {
+static void serve_on_pool(pd_worker_service *service, pd_rpc_call *call,
+                          const ProtobufCMessageDescriptor *type, method_fn *method) {
   deferred_call *own = pd_arena_alloc(pd_rpc_arena(call), 1, sizeof *own);
   if (!own) {
     pd_rpc_answer(call, pd_out_of_memory(), NULL);
@@ -79,17 +81,21 @@ static pd_status *read_cluster(const Tensorflow__ClusterDef *proto, pd_cluster *
   for (size_t i = 0; i < proto->n_job; i++) {
     const Tensorflow__JobDef *job = proto->job[i];
     for (size_t j = 0; j < job->n_tasks; j++) {
-      PD_TRY(pd_cluster_add(cluster, pd_bytes_of(job->name), job->tasks[j]->key, pd_bytes_of(job->tasks[j]->value)));
+      PD_TRY(pd_cluster_add(cluster, pd_bytes_of(job->name), job->tasks[j]->key,
+                            pd_bytes_of(job->tasks[j]->value)));
     }
   }
   return NULL;
 }
 
-static pd_status *create_session(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+static pd_status *create_session(pd_worker_service *service, const void *message,
+                                 PD_UNUSED pd_writer *reply) {
   const Tensorflow__CreateWorkerSessionRequest *request = message;
   const Tensorflow__ServerDef *server = request->server_def;
-  pd_session_spec spec = {.handle = request->session_handle, .isolated = request->isolate_session_state,
-                          .master_task = request->master_task, .master_incarnation = request->master_incarnation};
+  pd_session_spec spec = {.handle = request->session_handle,
+                          .isolated = request->isolate_session_state,
+                          .master_task = request->master_task,
+                          .master_incarnation = request->master_incarnation};
   pd_cluster cluster = {0};
   pd_status *status = NULL;
   if (server && server->cluster && server->cluster->n_job) {
@@ -105,7 +111,8 @@ static pd_status *create_session(pd_worker_service *service, const void *message
   return status;
 }
 
-static pd_status *delete_session(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+static pd_status *delete_session(pd_worker_service *service, const void *message,
+                                 PD_UNUSED pd_writer *reply) {
   const Tensorflow__DeleteWorkerSessionRequest *request = message;
   pd_runtime_delete_session(service->runtime, pd_bytes_of(request->session_handle));
   pd_abandon_partial_runs(service, false);
@@ -114,7 +121,8 @@ static pd_status *delete_session(pd_worker_service *service, const void *message
 
 // ---- Graphs ----
 
-static pd_status *find_session(pd_worker_service *service, bool created, const char *handle, pd_session **out_session) {
+static pd_status *find_session(pd_worker_service *service, bool created, const char *handle,
+                               pd_session **out_session) {
   return pd_runtime_find_session(service->runtime, pd_bytes_of(created ? handle : ""), out_session);
 }
 
@@ -137,7 +145,8 @@ static pd_status *register_graph(pd_worker_service *service, const void *message
   return status;
 }
 
-static pd_status *deregister_graph(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+static pd_status *deregister_graph(pd_worker_service *service, const void *message,
+                                   PD_UNUSED pd_writer *reply) {
   const Tensorflow__DeregisterGraphRequest *request = message;
   pd_session *session;
   PD_TRY(find_session(service, request->create_worker_session_called, request->session_handle, &session));
@@ -147,7 +156,9 @@ static pd_status *deregister_graph(pd_worker_service *service, const void *messa
 }
 
 pd_status *pd_unknown_graph(pd_bytes handle) {
-  return pd_error(PD_ABORTED, "Graph handle is not found: %.*s. It was deregistered, or this task has restarted", PD_BYTES_ARGS(handle));
+  return pd_error(PD_ABORTED,
+                  "Graph handle is not found: %.*s. It was deregistered, or this task has restarted",
+                  PD_BYTES_ARGS(handle));
 }
 
 // ---- Clean-up ----
@@ -159,23 +170,26 @@ static pd_status *clean_up_step(pd_worker_service *service, const void *message,
   return NULL;
 }
 
-static pd_status *clean_up_containers(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+static pd_status *clean_up_containers(pd_worker_service *service, const void *message,
+                                      PD_UNUSED pd_writer *reply) {
   const Tensorflow__CleanupAllRequest *request = message;
   pd_runtime *runtime = service->runtime;
   if (!request->n_container) pd_store_clear_container(runtime->store, pd_bytes_of(runtime->job));
-  for (size_t i = 0; i < request->n_container; i++) pd_store_clear_container(runtime->store, pd_bytes_of(request->container[i]));
+  for (size_t i = 0; i < request->n_container; i++)
+    pd_store_clear_container(runtime->store, pd_bytes_of(request->container[i]));
   return NULL;
 }
 
 // The acknowledgement frees a cached RecvTensor reply. paramd caches none and never asks for one.
-static pd_status *mark_received(PD_UNUSED pd_worker_service *service, PD_UNUSED const void *message, PD_UNUSED pd_writer *reply) {
+static pd_status *mark_received(PD_UNUSED pd_worker_service *service, PD_UNUSED const void *message,
+                                PD_UNUSED pd_writer *reply) {
   return NULL;
 }
 
 // ---- The service ----
 
-#define HANDLER(method, how, request_type) \
-  static void handle_##method(void *service, pd_rpc_call *call) { \
+#define HANDLER(method, how, request_type)                                 \
+  static void handle_##method(void *service, pd_rpc_call *call) {          \
     how(service, call, &tensorflow__##request_type##__descriptor, method); \
   }
 
@@ -201,7 +215,8 @@ static const pd_rpc_method methods[] = {
     {PD_WORKER_METHOD("MarkRecvFinished"), handle_mark_received},
 };
 
-pd_status *pd_worker_service_new(pd_runtime *runtime, pd_rpc_server *server, pd_worker_service **out_service) {
+pd_status *pd_worker_service_new(pd_runtime *runtime, pd_rpc_server *server,
+                                 pd_worker_service **out_service) {
   pd_worker_service *service = *out_service = pd_malloc(sizeof *service);
   if (!service) return pd_out_of_memory();
   service->runtime = runtime;
@@ -220,8 +235,10 @@ void pd_worker_service_free(pd_worker_service *service) {
 
 pd_status *pd_refuse_method(pd_bytes path) {
   pd_bytes rest = path;
-  if (pd_text_skip(&rest, "/tensorflow.MasterService/") || pd_text_skip(&rest, "/tensorflow.grpc.MasterService/")) {
-    return pd_error(PD_UNIMPLEMENTED, "paramd is not a session master: point the session at a TensorFlow worker of the "
+  if (pd_text_skip(&rest, "/tensorflow.MasterService/") ||
+      pd_text_skip(&rest, "/tensorflow.grpc.MasterService/")) {
+    return pd_error(PD_UNIMPLEMENTED,
+                    "paramd is not a session master: point the session at a TensorFlow worker of the "
                     "same cluster, as in tf.compat.v1.Session(\"grpc://WORKER_HOST:PORT\")");
   }
   return pd_error(PD_UNIMPLEMENTED, "paramd does not serve %.*s", PD_BYTES_ARGS(path));

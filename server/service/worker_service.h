@@ -13,7 +13,8 @@ typedef struct pd_worker_service {
 } pd_worker_service;
 
 // Adds its methods to `server`. Free the service after the server, also if this fails.
-PD_MUST_USE pd_status *pd_worker_service_new(pd_runtime *runtime, pd_rpc_server *server, pd_worker_service **out_service);
+PD_MUST_USE pd_status *pd_worker_service_new(pd_runtime *runtime, pd_rpc_server *server,
+                                             pd_worker_service **out_service);
 void pd_worker_service_free(pd_worker_service *service);  // accepts NULL
 
 // Explains a call to a TensorFlow method that paramd does not serve.

@@ -54,10 +54,10 @@ static uint64_t hash_key(const pd_resource_key *key) {
 }
 
 static pd_resource *find_locked(pd_store *store, const pd_resource_key *key, uint64_t hash) {
-  PD_TABLE_EACH_MATCH(entry, &store->resources, hash) {
+  PD_TABLE_EACH_MATCH (entry, &store->resources, hash) {
     const pd_resource_key *other = &resource_of(entry)->key;
-    if (other->kind_code == key->kind_code && other->device == key->device && pd_bytes_equal(other->name, key->name) &&
-        pd_bytes_equal(other->container, key->container)) {
+    if (other->kind_code == key->kind_code && other->device == key->device &&
+        pd_bytes_equal(other->name, key->name) && pd_bytes_equal(other->container, key->container)) {
       return resource_of(entry);
     }
   }

@@ -32,7 +32,8 @@ struct pd_resource {
 };
 
 // Starts with one reference. After an error the caller still releases the resource.
-PD_MUST_USE pd_status *pd_resource_init(pd_resource *resource, const pd_resource_kind *kind, const pd_resource_key *key);
+PD_MUST_USE pd_status *pd_resource_init(pd_resource *resource, const pd_resource_kind *kind,
+                                        const pd_resource_key *key);
 
 static inline void pd_resource_retain(pd_resource *resource) {
   atomic_fetch_add_explicit(&resource->refs, 1, memory_order_relaxed);

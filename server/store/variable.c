@@ -15,15 +15,18 @@ static void free_variable(pd_resource *resource) {
 
 // A ref variable has no handle, so its code only has to differ from the others.
 const pd_resource_kind pd_ref_variable_kind = {1, "ref variable", free_variable};
-const pd_resource_kind pd_resource_variable_kind = {17454915466513971685U, "N10tensorflow3VarE", free_variable};
+const pd_resource_kind pd_resource_variable_kind = {17454915466513971685U, "N10tensorflow3VarE",
+                                                    free_variable};
 
-pd_status *pd_variable_new(const pd_resource_kind *kind, const pd_resource_key *key, pd_dtype dtype, pd_dims declared_shape,
-                           pd_variable **out_variable) {
+pd_status *pd_variable_new(const pd_resource_kind *kind, const pd_resource_key *key, pd_dtype dtype,
+                           pd_dims declared_shape, pd_variable **out_variable) {
   size_t shape_bytes = (size_t)PD_MAX(declared_shape.rank, 0) * sizeof(int64_t);
   pd_variable *variable = pd_malloc(sizeof *variable + shape_bytes);
   if (!variable) return pd_out_of_memory();
   pd_copy(variable + 1, declared_shape.sizes, shape_bytes);
-  *variable = (pd_variable){.dtype = dtype, .declared_shape = {declared_shape.rank, (const int64_t *)(variable + 1)}, .live_ref.variable = variable,
+  *variable = (pd_variable){.dtype = dtype,
+                            .declared_shape = {declared_shape.rank, (const int64_t *)(variable + 1)},
+                            .live_ref.variable = variable,
                             .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
                             .pins_mutex = PTHREAD_MUTEX_INITIALIZER};
   pd_status *status = pd_resource_init(&variable->resource, kind, key);
@@ -51,7 +54,8 @@ static void release_pin(void *owner) {
 pd_status *pd_variable_make_ref(pd_variable *variable, const void *step, pd_tensor **out_tensor) {
   if (!step) {
     pd_resource_retain(&variable->resource);
-    return pd_tensor_wrap(PD_VARIABLE_REF, PD_SCALAR, &variable->live_ref, pd_resource_release, variable, out_tensor);
+    return pd_tensor_wrap(PD_VARIABLE_REF, PD_SCALAR, &variable->live_ref, pd_resource_release, variable,
+                          out_tensor);
   }
   pd_variable_ref *pin = pd_malloc(sizeof *pin);
   if (!pin) return pd_out_of_memory();
@@ -66,7 +70,7 @@ pd_status *pd_variable_make_ref(pd_variable *variable, const void *step, pd_tens
 // Another step's write needs no such care: nothing orders it after the read, so it may count as before.
 static void freeze_pins(pd_variable *variable, const void *step) {
   pthread_mutex_lock(&variable->pins_mutex);
-  PD_LIST_EACH(link, &variable->pins) {
+  PD_LIST_EACH (link, &variable->pins) {
     pd_variable_ref *pin = PD_CONTAINER_OF(link, pd_variable_ref, link);
     if (pin->step == step && !pin->frozen && variable->value) pin->frozen = pd_tensor_retain(variable->value);
   }
@@ -77,13 +81,15 @@ static void freeze_pins(pd_variable *variable, const void *step) {
 
 pd_status *pd_variable_check_initialized(const pd_variable *variable) {
   if (atomic_load_explicit(&variable->initialized, memory_order_acquire)) return NULL;
-  return pd_error(PD_FAILED_PRECONDITION, "Attempting to use uninitialized value %s", variable->resource.key.name.data);
+  return pd_error(PD_FAILED_PRECONDITION, "Attempting to use uninitialized value %s",
+                  variable->resource.key.name.data);
 }
 
 pd_status *pd_variable_begin_read(pd_variable_ref *ref, bool may_block, const pd_tensor **out_value) {
   pd_variable *variable = ref->variable;
   PD_TRY(pd_variable_check_initialized(variable));
-  if ((may_block ? pthread_rwlock_rdlock : pthread_rwlock_tryrdlock)(&variable->lock) != 0) return pd_would_block();
+  if ((may_block ? pthread_rwlock_rdlock : pthread_rwlock_tryrdlock)(&variable->lock) != 0)
+    return pd_would_block();
   *out_value = ref->frozen ? ref->frozen : variable->value;
   return NULL;
 }
@@ -93,7 +99,8 @@ void pd_variable_end_read(pd_variable_ref *ref) {
 }
 
 static pd_status *copy_value(const pd_tensor *value, bool may_block, pd_tensor **out_copy) {
-  return may_block || pd_tensor_bytes(value) <= MAX_INLINE_COPY ? pd_tensor_clone(value, out_copy) : pd_would_block();
+  return may_block || pd_tensor_bytes(value) <= MAX_INLINE_COPY ? pd_tensor_clone(value, out_copy)
+                                                                : pd_would_block();
 }
 
 pd_status *pd_variable_read(pd_variable_ref *ref, bool may_block, pd_tensor **out_value) {
@@ -167,7 +174,8 @@ pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block
     const pd_tensor *value = variable->value;
     freeze_pins(variable, update->step);
     if (pd_tensor_is_exclusive(value) || is_repeat(update, i)) continue;
-    status = rows ? copy_value(value, may_block, &fresh[i]) : pd_tensor_new(value->dtype, pd_tensor_dims(value), &fresh[i]);
+    status = rows ? copy_value(value, may_block, &fresh[i])
+                  : pd_tensor_new(value->dtype, pd_tensor_dims(value), &fresh[i]);
   }
   for (int i = 0; i < update->count; i++) {
     pd_variable *variable = update->variables[i];

@@ -43,8 +43,8 @@ struct pd_variable {
   pd_list pins;
 };
 
-PD_MUST_USE pd_status *pd_variable_new(const pd_resource_kind *kind, const pd_resource_key *key, pd_dtype dtype, pd_dims declared_shape,
-                                       pd_variable **out_variable);
+PD_MUST_USE pd_status *pd_variable_new(const pd_resource_kind *kind, const pd_resource_key *key,
+                                       pd_dtype dtype, pd_dims declared_shape, pd_variable **out_variable);
 
 // A tensor that stands for the variable and keeps it alive. It is pinned for `step` unless that is NULL.
 PD_MUST_USE pd_status *pd_variable_make_ref(pd_variable *variable, const void *step, pd_tensor **out_tensor);
@@ -59,7 +59,8 @@ PD_MUST_USE pd_status *pd_variable_check_initialized(const pd_variable *variable
 PD_MUST_USE pd_status *pd_variable_read(pd_variable_ref *ref, bool may_block, pd_tensor **out_value);
 
 // Lends the value under the read lock until pd_variable_end_read. Do not retain it.
-PD_MUST_USE pd_status *pd_variable_begin_read(pd_variable_ref *ref, bool may_block, const pd_tensor **out_value);
+PD_MUST_USE pd_status *pd_variable_begin_read(pd_variable_ref *ref, bool may_block,
+                                              const pd_tensor **out_value);
 void pd_variable_end_read(pd_variable_ref *ref);
 
 // Lets reads share the value again, until the next sparse update.

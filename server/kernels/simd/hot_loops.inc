@@ -18,8 +18,11 @@ PD_BINARY_LOOP(PD_FLOAT32, float, maximum, PD_FLOAT_MAX(x, y))
 const pd_simd_loops SIMD_TABLE = {
     .name = SIMD_NAME,
     .unary = {[PD_HOT_SQRT] = root_PD_FLOAT32, [PD_HOT_RSQRT] = inverse_root_PD_FLOAT32},
-    .binary = {[PD_HOT_ADD] = add_PD_FLOAT32, [PD_HOT_SUBTRACT] = subtract_PD_FLOAT32,
-               [PD_HOT_MULTIPLY] = multiply_PD_FLOAT32, [PD_HOT_DIVIDE] = divide_PD_FLOAT32,
-               [PD_HOT_MINIMUM] = minimum_PD_FLOAT32, [PD_HOT_MAXIMUM] = maximum_PD_FLOAT32},
+    .binary = {[PD_HOT_ADD] = add_PD_FLOAT32,
+               [PD_HOT_SUBTRACT] = subtract_PD_FLOAT32,
+               [PD_HOT_MULTIPLY] = multiply_PD_FLOAT32,
+               [PD_HOT_DIVIDE] = divide_PD_FLOAT32,
+               [PD_HOT_MINIMUM] = minimum_PD_FLOAT32,
+               [PD_HOT_MAXIMUM] = maximum_PD_FLOAT32},
     .rules = rules_float32,
 };

@@ -1,0 +1,140 @@
+"""paramd and stock TensorFlow tasks, as child processes on loopback."""
+
+import contextlib
+import json
+import os
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+ROOT = Path(__file__).parents[3]
+BUILD = ROOT / os.environ.get("PARAMD_BUILD", "build")
+PARAMD = BUILD / "bin" / "paramd"
+SANITIZED = BUILD.name == "asan"
+
+
+def free_addresses(count, host="127.0.0.1"):
+    with contextlib.ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
+        return [f"{host}:{s.getsockname()[1]}" for s in sockets]
+
+
+def wait_for(condition, what, timeout=60):
+    """Polls until `condition` gives something true, and returns that."""
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.005)
+    return result
+
+
+def task_flags(cluster, job="ps", index=0):
+    return ["--cluster", json.dumps(cluster), "--job", job, "--task", str(index)]
+
+
+def environment(**extra):
+    return {name: value for name, value in os.environ.items() if name != "TF_CONFIG"} | extra
+
+
+class Process:
+    def __init__(self, command, env=None):
+        self._log = tempfile.NamedTemporaryFile(prefix="task-", suffix=".log")  # noqa: SIM115 - lives with the task
+        self.process = subprocess.Popen(command, stdout=self._log, stderr=self._log, env=environment(**env or {}))
+
+    def log(self):
+        return Path(self._log.name).read_text(errors="replace")
+
+    def wait_for_log(self, pattern):
+        def search():
+            ended = self.process.poll() is not None
+            found = re.search(pattern, self.log())
+            assert found or not ended, f"the task exited with {self.process.returncode}:\n{self.log()}"
+            return found
+
+        return wait_for(search, f"{pattern!r} in the log")
+
+    def cpu_seconds(self):
+        threads = Path(f"/proc/{self.process.pid}/task").glob("*/schedstat")
+        return sum(int(thread.read_text().split()[0]) for thread in threads) / 1e9
+
+    def memory_mb(self, field="VmRSS"):
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        return int(status.split(field + ":")[1].split()[0]) / 1024
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+
+
+class Daemon(Process):
+    """A listening paramd. Leaving the `with` block sends SIGTERM and requires exit 0, so sanitizers are heard."""
+
+    def __init__(self, *flags, env=None):
+        super().__init__([PARAMD, *flags], env)
+        self._killed = False
+        try:
+            self.address = self.wait_for_log(r"listening on (\S+)\n")[1]
+        except BaseException:
+            self.kill()
+            raise
+
+    @classmethod
+    def alone(cls, *flags, **options):
+        return cls("--listen", "127.0.0.1:0", *flags, **options)
+
+    @classmethod
+    def in_cluster(cls, cluster, job="ps", index=0, *flags, **options):
+        return cls(*task_flags(cluster, job, index), *flags, **options)
+
+    def kill(self):
+        self._killed = True
+        super().kill()
+
+    def stop(self):
+        if self._killed:
+            return
+        self.process.terminate()
+        try:
+            code = self.process.wait(60)
+        finally:
+            self.kill()
+        assert code == 0, f"paramd exited with {code}:\n{self.log()}"
+
+
+class Stock(Process):
+    """A listening stock TensorFlow task."""
+
+    def __init__(self, cluster, job="ps", index=0, *flags):
+        super().__init__(
+            [sys.executable, Path(__file__).with_name("stock_server.py"), *task_flags(cluster, job, index), *flags]
+        )
+        self.address = cluster[job][index]
+        wait_for(self._is_listening, "the stock task")
+
+    @classmethod
+    def alone(cls):
+        return cls({"ps": free_addresses(1)})
+
+    @classmethod
+    def in_cluster(cls, *arguments):
+        return cls(*arguments)
+
+    def _is_listening(self):
+        assert self.process.poll() is None, self.log()
+        host, port = self.address.rsplit(":", 1)
+        with contextlib.suppress(OSError), socket.create_connection((host, int(port)), 1):
+            return True
+        return False
+
+    def stop(self):
+        self.kill()

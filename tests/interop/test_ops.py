@@ -1,0 +1,66 @@
+"""Every registered op against stock TensorFlow: its declaration, and its results on the cases in op_cases/."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+import pytest
+from tensorflow.python.framework import op_def_registry
+
+from harness import differential
+
+HERE = Path(__file__).parent
+for module in sorted((HERE / "op_cases").glob("*.py")):
+    importlib.import_module(f"op_cases.{module.stem}")
+
+# The ops that TensorFlow has too.
+OPS = [name for name in differential.declarations() if op_def_registry.get(name)]
+OWN_OPS = []
+
+
+def test_only_the_listed_ops_are_unknown_to_tensorflow():
+    assert sorted(differential.declarations().keys() - OPS) == OWN_OPS
+
+
+def default_items(attr):
+    kind = attr.type.removeprefix("list(").removesuffix(")")
+    field = {"int": "i", "float": "f", "bool": "b", "string": "s"}.get(kind, kind)
+    items = getattr(attr.default_value.list, field) if kind != attr.type else [getattr(attr.default_value, field)]
+    convert = {
+        "float": lambda f: f"{f:.9g}",
+        "string": bytes.decode,
+        "shape": lambda s: -1 if s.unknown_rank else len(s.dim),
+    }
+    return [convert.get(kind, int)(item) for item in items]
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_declaration_is_tensorflows(name):
+    ours, theirs = differential.declarations()[name], op_def_registry.get(name)
+    for side, args in (("inputs", theirs.input_arg), ("outputs", theirs.output_arg)):
+        assert ours[side] == [[a.name, a.type_attr or a.type_list_attr, a.type, a.number_attr, a.is_ref] for a in args]
+    assert ours["attrs"].keys() == {attr.name for attr in theirs.attr}
+    for attr in theirs.attr:
+        own = ours["attrs"][attr.name]
+        assert (f"list({own['kind']})" if own["is_list"] else own["kind"]) == attr.type
+        assert own["default"] == (default_items(attr) if attr.HasField("default_value") else None), attr.name
+        assert (own["minimum"] or 0) == attr.minimum, attr.name
+        assert sorted(own["choices"]) == sorted(choice.decode() for choice in attr.allowed_values.list.s)
+
+
+@pytest.mark.parametrize("name", OPS)
+def test_results_are_tensorflows(name, stock, worker):
+    if name in differential.COVERED_ELSEWHERE:
+        assert f'"{name}"' in (HERE / differential.COVERED_ELSEWHERE[name]).read_text()
+        return
+    op, problems, successes = differential.Op(name), [], 0
+    assert name in differential.GENERATORS, f"{name} has no case in op_cases/"
+    with np.errstate(all="ignore"):
+        for case in (case for generator in differential.GENERATORS[name] for case in generator(op)):
+            expected = case.refused_with or differential.outcome(stock, op, case)
+            successes += not isinstance(expected, str)
+            if problem := differential.disagreement(expected, differential.outcome(worker, op, case), case.tolerance):
+                problems.append(f"{case}: {problem}")
+    if problems:
+        pytest.fail(f"{name}: {len(problems)} cases differ:\n" + "\n".join(problems[:6]), pytrace=False)
+    assert successes, "every case fails on stock too"

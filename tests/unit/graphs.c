@@ -1,0 +1,138 @@
+#include "tests/unit/graphs.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "common/base/system.h"
+#include "common/tensor/codec.h"
+#include "server/kernels/kernels.h"
+
+enum { MAX_NODES = 4096, MAX_WORDS = 16, MAX_FAMILIES = 128 };
+
+static ProtobufCBinaryData scalar_proto(const char *text, pd_arena *arena) {
+  float real = strtof(text + 2, NULL);
+  int32_t whole = (int32_t)real;
+  pd_tensor *tensor;
+  ASSERT_OK(pd_tensor_new_from(text[0] == 'f'   ? PD_FLOAT32
+                               : text[0] == 'i' ? PD_INT32
+                                                : PD_BOOL,
+                               PD_SCALAR, text[0] == 'f' ? (void *)&real : &whole, &tensor));
+  pd_writer writer = {0};
+  pd_tensor_encode(&writer, tensor);
+  ProtobufCBinaryData proto = {writer.size,
+                               (uint8_t *)pd_arena_copy(arena, (pd_bytes){writer.bytes, writer.size})};
+  pd_writer_clear(&writer);
+  pd_tensor_release(tensor);
+  return proto;
+}
+
+static Tensorflow__AttrValue *attr_value(char *text, pd_arena *arena) {
+  Tensorflow__AttrValue *value = pd_arena_alloc(arena, 1, sizeof *value);
+  if (pd_dtype_from_name(pd_bytes_of(text))) {
+    *value = (Tensorflow__AttrValue){.value_case = TENSORFLOW__ATTR_VALUE__VALUE_TYPE,
+                                     .type = (int32_t)pd_dtype_from_name(pd_bytes_of(text))};
+  } else if (strcmp(text, "true") == 0 || strcmp(text, "false") == 0) {
+    *value = (Tensorflow__AttrValue){.value_case = TENSORFLOW__ATTR_VALUE__VALUE_B, .b = text[0] == 't'};
+  } else if (text[0] == '\'') {
+    *value = (Tensorflow__AttrValue){.value_case = TENSORFLOW__ATTR_VALUE__VALUE_S,
+                                     .s = {strlen(text + 1), (uint8_t *)text + 1}};
+  } else if (text[0] == '?') {
+    *value = (Tensorflow__AttrValue){.value_case = TENSORFLOW__ATTR_VALUE__VALUE_SHAPE,
+                                     .shape = {2, (uint8_t *)"\x18\x01"}};
+  } else if (text[1] == ':') {
+    *value = (Tensorflow__AttrValue){.value_case = TENSORFLOW__ATTR_VALUE__VALUE_TENSOR,
+                                     .tensor = scalar_proto(text, arena)};
+  } else {
+    *value =
+        (Tensorflow__AttrValue){.value_case = TENSORFLOW__ATTR_VALUE__VALUE_I, .i = strtoll(text, NULL, 10)};
+  }
+  return value;
+}
+
+void add_node(test_graph *graph, const char *format, ...) {
+  pd_arena *arena = &graph->arena;
+  char line[512], *rest;
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(line, sizeof line, format, arguments);
+  va_end(arguments);
+  if (!graph->def.node) graph->def.node = pd_arena_alloc(arena, MAX_NODES, sizeof(void *));
+  Tensorflow__NodeDef *node = graph->def.node[graph->def.n_node++] = pd_arena_alloc(arena, 1, sizeof *node);
+  tensorflow__node_def__init(node);
+  node->name = strtok_r(pd_arena_copy(arena, pd_bytes_of(line)), " ", &rest);
+  node->op = strtok_r(NULL, " =", &rest);
+  node->input = pd_arena_alloc(arena, MAX_WORDS, sizeof(void *));
+  node->attr = pd_arena_alloc(arena, MAX_WORDS, sizeof(void *));
+  for (char *word; (word = strtok_r(NULL, " ", &rest));) {
+    char *equals = strchr(word, '=');
+    if (!equals) {
+      node->input[node->n_input++] = word;
+      continue;
+    }
+    *equals = '\0';
+    Tensorflow__AttrEntry *entry = node->attr[node->n_attr++] = pd_arena_alloc(arena, 1, sizeof *entry);
+    *entry = (Tensorflow__AttrEntry){.key = word, .value = attr_value(equals + 1, arena)};
+  }
+}
+
+pd_runtime *start_runtime(const pd_op_family *extra) {
+  static const pd_cluster alone;
+  const pd_op_family *families[MAX_FAMILIES] = {0};
+  size_t count = 0;
+  for (; pd_op_families[count]; count++) families[count] = pd_op_families[count];
+  families[count] = extra;
+  pd_runtime *runtime;
+  ASSERT_OK(pd_runtime_new(
+      &(pd_runtime_spec){
+          .job = "ps", .cluster = &alone, .device_count = 2, .threads = 4, .op_families = families},
+      &runtime));
+  return runtime;
+}
+
+pd_plan *compile(pd_runtime *runtime, test_graph *graph) {
+  pd_plan *plan;
+  ASSERT_OK(pd_plan_compile(runtime->default_session, &graph->def, &plan));
+  pd_arena_clear(&graph->arena);
+  *graph = (test_graph){0};
+  return plan;
+}
+
+static void on_done(void *context, pd_status *status) {
+  test_run *run = context;
+  run->status = status;
+  sem_post(&run->finished);
+}
+
+void start_run(test_run *run, pd_runtime *runtime, pd_plan *plan) {
+  sem_init(&run->finished, 0, 0);
+  run->step = NULL;
+  pd_status *status = pd_step_begin_run(&runtime->steps, (int64_t)pd_random_id(), &run->step);
+  if (status) {
+    on_done(run, status);
+    return;
+  }
+  pd_run_start(&(pd_run_options){.plan = plan,
+                                 .session = runtime->default_session,
+                                 .step = run->step,
+                                 .done = on_done,
+                                 .observe = run->observe,
+                                 .context = run});
+}
+
+pd_status *finish_run(test_run *run) {
+  sem_wait(&run->finished);
+  sem_destroy(&run->finished);
+  if (run->step) {
+    pd_step_end_run(run->step);
+    pd_steps_clean_up(run->step->steps, run->step->id);
+    pd_step_release(run->step);
+  }
+  return run->status;
+}
+
+pd_status *run_plan(pd_runtime *runtime, pd_plan *plan) {
+  test_run run = {0};
+  start_run(&run, runtime, plan);
+  return finish_run(&run);
+}
