@@ -1,6 +1,6 @@
 # `make` builds build/bin/paramd. `make help` lists the other targets.
 
-# opt, asan (with UBSan) or tsan. Each has a build folder of its own.
+# opt, asan (with UBSan), tsan or fuzz. Each has a build folder of its own.
 MODE ?= opt
 BUILD := build$(if $(filter opt,$(MODE)),,/$(MODE))
 MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL)),-j$(shell nproc))
@@ -10,6 +10,10 @@ MAKEFLAGS += --no-builtin-rules --no-print-directory $(if $(filter 0,$(MAKELEVEL
 MODE_FLAGS_opt := -O2 -g
 MODE_FLAGS_asan := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 MODE_FLAGS_tsan := -O1 -g1 -fsanitize=thread
+MODE_FLAGS_fuzz := $(MODE_FLAGS_asan) -fsanitize=fuzzer-no-link
+ifeq ($(MODE),fuzz)
+CC := clang
+endif
 # Integer tensors wrap, and no kernel reads errno or the floating-point flags.
 LANGUAGE := -std=c11 -D_GNU_SOURCE -fwrapv -fno-math-errno -fno-trapping-math -I. -isystem build/generated
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Werror
@@ -26,7 +30,7 @@ COMMON_OBJECTS := $(call objects_of,$(call sources_in,common) $(GENERATED))
 SERVER_OBJECTS := $(call objects_of,$(filter-out server/main.c,$(call sources_in,server)))
 UNIT_OBJECTS := $(call objects_of,$(call sources_in,tests/unit))
 
-.PHONY: all help clean
+.PHONY: all help clean FORCE
 all: $(BUILD)/bin/paramd ## build the programs
 
 help: ## list the targets
@@ -45,10 +49,17 @@ build/generated/%.pb-c.c: proto/%.proto | build/packages.stamp
 	@mkdir -p build/generated
 	@protoc-c -Iproto --c_out=build/generated $<
 
-$(BUILD)/obj/%.o: %.c Makefile | $(GENERATED)
+$(BUILD)/obj/%.o: %.c | $(GENERATED)
 	@mkdir -p $(@D)
 	@echo "  CC   $<"
 	@$(COMPILE) -c $< -o $@
+
+# Rewritten only when the list changes.
+OP_FAMILIES := $(patsubst %_ops.c,%,$(notdir $(filter %_ops.c,$(call sources_in,server/kernels))))
+build/generated/families.inc: FORCE
+	@mkdir -p $(@D)
+	@printf 'FAMILY(%s)\n' $(OP_FAMILIES) | cmp -s - $@ || printf 'FAMILY(%s)\n' $(OP_FAMILIES) >$@
+$(BUILD)/obj/server/kernels/kernels.o: build/generated/families.inc
 
 VECTORISE := $(if $(filter opt,$(MODE)),-O3)
 $(BUILD)/obj/server/kernels/%.o: FILE_FLAGS := $(VECTORISE)
@@ -64,4 +75,4 @@ $(BUILD)/bin/%:
 	@$(LINK) $^ $(LIBRARIES) -o $@
 
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
-include tests/checks.mk
+include $(sort $(shell find $(wildcard server client examples tests) -name '*.mk'))

@@ -308,6 +308,7 @@ void pd_run_start(const pd_run_options *options) {
                .inbox = &inbox_end,
                .context = {.session = options->session,
                            .step = options->step,
+                           .call_frame = options->call_frame,
                            .pool = options->session->runtime->pool},
                .measures_all = options->observe || earlier_runs % MEASURE_EVERY == 1};
   pd_status *status = pd_dataflow_init(&own->flow, options->plan);

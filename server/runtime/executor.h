@@ -23,6 +23,7 @@ typedef struct pd_run_options {
   pd_plan *plan;
   pd_session *session;
   pd_step *step;
+  pd_call_frame *call_frame;  // optional; likewise
   // Called exactly once, on any thread, possibly before pd_run_start returns. Owns `status`.
   void (*done)(void *context, pd_status *status);
   // Optional. Called by the driver for each node that ran.

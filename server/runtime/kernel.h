@@ -64,12 +64,21 @@ typedef enum pd_read_mode {
   PD_READ_PINNED_REF  // all consumers read in place, but a write in this step might come between
 } pd_read_mode;
 
+// The arguments and results of a run, which its _Arg and _Retval nodes reach by index. NULL is a dead tensor.
+typedef struct pd_call_frame {
+  pd_tensor **arguments;  // each _Arg node takes its own, leaving NULL
+  uint32_t argument_count, result_count;
+  // Called as soon as a result is ready, one call at a time, and must not block. Owns `value`.
+  void (*set_result)(struct pd_call_frame *frame, uint32_t index, pd_tensor *value);
+} pd_call_frame;
+
 struct pd_context {
   const pd_kernel *kernel;
   // The executor owns both and releases what is left in them. A kernel may take an input, leaving NULL.
   pd_tensor **inputs, **outputs;
   pd_session *session;
   pd_step *step;
+  pd_call_frame *call_frame;  // NULL if the run has none
   pd_pool *pool;
   uint64_t frame_id, iteration;  // both 0 outside loops
   pd_read_mode read_mode;

@@ -7,6 +7,7 @@
 // Each worker of a job has one or two. They send no keep-alive, so those of dead clients go only at this
 // limit.
 enum { MAX_SESSIONS = 20000 };
+enum { FILE_THREADS = 4 };
 #define STATELESS_KERNEL_BYTES (2 * PD_MIB)
 
 static pd_status *fill_in(pd_runtime *runtime, const pd_runtime_spec *spec) {
@@ -16,6 +17,7 @@ static pd_status *fill_in(pd_runtime *runtime, const pd_runtime_spec *spec) {
   for (int i = 0; i < spec->device_count; i++) runtime->incarnations[i] = pd_random_id();
   PD_TRY(pd_store_new(&runtime->store));
   PD_TRY(pd_pool_new("pd-pool", spec->threads, &runtime->pool));
+  PD_TRY(pd_pool_new("pd-file", FILE_THREADS, &runtime->file_pool));
   return pd_session_new(runtime, &(pd_session_spec){.handle = ""}, &runtime->default_session);
 }
 
@@ -59,6 +61,7 @@ static void close_all(pd_list *sessions) {
 
 void pd_runtime_free(pd_runtime *runtime) {
   if (!runtime) return;
+  pd_pool_free(runtime->file_pool);
   pd_pool_free(runtime->pool);
   pd_table_drain(&runtime->sessions);
   close_all(&runtime->sessions_by_recency);

@@ -25,6 +25,7 @@ struct pd_runtime {
   pd_op_registry ops;
   pd_transport *transport;
   pd_pool *pool;
+  pd_pool *file_pool;  // for work that waits for a disk
   pd_store *store;
   pd_session *default_session;  // for callers that create none
 

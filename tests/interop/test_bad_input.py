@@ -83,6 +83,8 @@ BAD_GRAPHS = {
         "RESOURCE_EXHAUSTED",
         "bytes",
     ),
+    "argument": (lambda g: g.add("_Arg", name="bad", index=0, **FLOAT), INVALID, "0 arguments"),
+    "result": (lambda g: g.add("_Retval", g.const(1.0), name="bad", index=0, **FLOAT), INVALID, "0 results"),
     "placeholder": (lambda g: g.add("Placeholder", name="bad", dtype=tf.float32), INVALID, "must feed"),
     "placeholder v2": (lambda g: g.add("PlaceholderV2", name="bad", dtype=tf.float32, shape=[2]), INVALID, "must feed"),
     "wrong shape": (

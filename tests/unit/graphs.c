@@ -8,7 +8,7 @@
 #include "common/tensor/codec.h"
 #include "server/kernels/kernels.h"
 
-enum { MAX_NODES = 4096, MAX_WORDS = 16, MAX_FAMILIES = 128 };
+enum { MAX_NODES = 4096, MAX_WORDS = 16, MAX_FAMILIES = 256 };
 
 static ProtobufCBinaryData scalar_proto(const char *text, pd_arena *arena) {
   float real = strtof(text + 2, NULL);

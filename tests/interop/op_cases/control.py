@@ -16,7 +16,7 @@ covered_by(
     "RefNextIteration",
 )
 covered_by("test_worker_service.py", "_Send", "_Recv", "_HostSend", "_HostRecv")
-covered_by("test_bad_input.py", "Placeholder", "PlaceholderV2")
+covered_by("test_bad_input.py", "Placeholder", "PlaceholderV2", "_Arg", "_Retval")
 
 
 @cases("NoOp")
