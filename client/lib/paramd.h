@@ -1,0 +1,260 @@
+// libparamd: the C client of paramd. Build with `pkg-config --cflags --libs paramd`.
+//
+// Connect, register a graph with its feeds and fetches, and run it as often as you like.
+//
+// Errors    A function that can fail returns a status, which is NULL on success and is otherwise yours to
+// release. Threads   Clients, subgraphs and calls may be used from any number of threads; a builder from one
+// at a time.
+//           Callbacks run on the library's threads. They may start calls, but must not block.
+// Restarts  A client reconnects by itself, and registers its graphs again when the daemon has lost them. It
+// never
+//           repeats a call that may have been applied: such a call fails with PD_UNAVAILABLE, and you decide.
+// Options   Zero an options struct and set what you need, or pass NULL. `reserved` keeps room for later
+// fields.
+#ifndef PARAMD_H
+#define PARAMD_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+#ifndef PD_INTERNAL  // paramd's own sources have these from common/
+
+// gRPC's and TensorFlow's codes.
+typedef enum pd_code {
+  PD_OK = 0,
+  PD_CANCELLED = 1,
+  PD_UNKNOWN = 2,
+  PD_INVALID_ARGUMENT = 3,
+  PD_DEADLINE_EXCEEDED = 4,
+  PD_NOT_FOUND = 5,
+  PD_ALREADY_EXISTS = 6,
+  PD_PERMISSION_DENIED = 7,
+  PD_RESOURCE_EXHAUSTED = 8,
+  PD_FAILED_PRECONDITION = 9,
+  PD_ABORTED = 10,
+  PD_OUT_OF_RANGE = 11,
+  PD_UNIMPLEMENTED = 12,
+  PD_INTERNAL = 13,
+  PD_UNAVAILABLE = 14,
+  PD_DATA_LOSS = 15,
+  PD_UNAUTHENTICATED = 16,
+} pd_code;
+
+// TensorFlow's numbers.
+typedef enum pd_dtype {
+  PD_DTYPE_INVALID = 0,
+  PD_FLOAT32 = 1,
+  PD_FLOAT64 = 2,
+  PD_INT32 = 3,
+  PD_UINT8 = 4,
+  PD_INT16 = 5,
+  PD_INT8 = 6,
+  PD_STRING = 7,
+  PD_COMPLEX64 = 8,
+  PD_INT64 = 9,
+  PD_BOOL = 10,
+  PD_QINT8 = 11,
+  PD_QUINT8 = 12,
+  PD_QINT32 = 13,
+  PD_BFLOAT16 = 14,
+  PD_QINT16 = 15,
+  PD_QUINT16 = 16,
+  PD_UINT16 = 17,
+  PD_COMPLEX128 = 18,
+  PD_FLOAT16 = 19,
+  PD_RESOURCE = 20,
+  PD_UINT32 = 22,
+  PD_UINT64 = 23,
+} pd_dtype;
+
+typedef struct pd_status pd_status;
+
+// These three accept NULL. The message lives as long as the status.
+pd_code pd_status_code(const pd_status *status);
+const char *pd_status_message(const pd_status *status);
+void pd_status_release(pd_status *status);
+
+const char *pd_code_name(pd_code code);
+const char *pd_dtype_name(int64_t dtype);
+
+#endif  // PD_INTERNAL
+
+// ---- Values ----
+
+// A named tensor, borrowed. `data` holds the elements in row-major order. For strings it holds all their
+// lengths as protobuf varints, and then all their bytes.
+typedef struct pd_value {
+  const char *name;  // "x" means "x:0"
+  pd_dtype dtype;
+  int rank;
+  const int64_t *shape;
+  const void *data;
+  size_t size;  // of `data`, in bytes
+  bool dead;    // on a branch that was not taken; then only `name` counts
+} pd_value;
+
+// ---- Clients ----
+
+typedef struct pd_client pd_client;
+
+typedef enum pd_path {
+  PD_PATH_AUTO,  // Star if its port can be reached, else gRPC
+  PD_PATH_STAR,
+  PD_PATH_GRPC,
+} pd_path;
+
+typedef struct pd_client_options {
+  pd_path path;
+  int64_t connect_timeout_ms;  // how long to wait for the daemon, at first and after losing it; 0: 10 seconds
+  bool lazy;                   // pd_connect returns at once, and the first call connects
+  void *reserved[8];
+} pd_client_options;
+
+// `target` is the daemon's HOST:PORT. PD_UNAVAILABLE, with the reason, if it cannot be reached.
+pd_status *pd_connect(const char *target, const pd_client_options *options, pd_client **out_client);
+
+// The path that calls take now, or PD_PATH_AUTO while there is no connection.
+pd_path pd_client_path(pd_client *client);
+
+// Cancels the calls in flight and waits for their callbacks, so do not call it from one. Accepts NULL.
+// The client's subgraphs can then only be freed.
+void pd_client_close(pd_client *client);
+
+// ---- Building graphs ----
+
+// Writes a TensorFlow GraphDef, with TensorFlow's op and attr names. The daemon checks it when it is
+// registered. No function here fails: the first error is kept for pd_builder_graph_def. Names that they
+// return live as long as the builder.
+typedef struct pd_builder pd_builder;
+
+pd_builder *pd_builder_new(void);  // NULL without memory, which the other functions accept
+void pd_builder_free(pd_builder *builder);
+
+// Adds the nodes of a binary GraphDef, such as one that TensorFlow wrote.
+void pd_builder_add_graph_def(pd_builder *builder, const void *graph_def, size_t size);
+void pd_builder_load(pd_builder *builder, const char *path);
+
+// Adds a node and returns its name; a `name` of NULL makes one up. Inputs are "node", "node:1" or "^node", in
+// a list that ends with NULL, such as PD_NAMES("a", "b"). The list itself may be NULL.
+const char *pd_builder_node(pd_builder *builder, const char *name, const char *op, const char *const *inputs);
+#define PD_NAMES(...) ((const char *const[]){__VA_ARGS__, NULL})
+
+// These apply to the node that was added last. A rank or a size of -1 is unknown.
+void pd_builder_device(pd_builder *builder, const char *device);
+void pd_builder_attr_type(pd_builder *builder, const char *attr, pd_dtype dtype);
+void pd_builder_attr_int(pd_builder *builder, const char *attr, int64_t value);
+void pd_builder_attr_float(pd_builder *builder, const char *attr, float value);
+void pd_builder_attr_bool(pd_builder *builder, const char *attr, bool value);
+void pd_builder_attr_string(pd_builder *builder, const char *attr, const char *value);
+void pd_builder_attr_shape(pd_builder *builder, const char *attr, int rank, const int64_t *shape);
+void pd_builder_attr_tensor(pd_builder *builder, const char *attr, const pd_value *value);
+void pd_builder_attr_types(pd_builder *builder, const char *attr, const pd_dtype *dtypes, size_t count);
+void pd_builder_attr_ints(pd_builder *builder, const char *attr, const int64_t *values, size_t count);
+void pd_builder_attr_strings(pd_builder *builder, const char *attr,
+                             const char *const *values);  // ends with NULL
+
+// Short forms: a node whose attr T is `dtype`; a Placeholder; a resource variable's handle; a Const named as
+// its value is; and unnamed scalar constants.
+const char *pd_builder_op(pd_builder *builder, const char *name, const char *op, pd_dtype dtype,
+                          const char *const *inputs);
+const char *pd_builder_placeholder(pd_builder *builder, const char *name, pd_dtype dtype, int rank,
+                                   const int64_t *shape);
+const char *pd_builder_variable(pd_builder *builder, const char *name, pd_dtype dtype, int rank,
+                                const int64_t *shape);
+const char *pd_builder_constant(pd_builder *builder, const pd_value *value);
+const char *pd_builder_float(pd_builder *builder, float value);
+const char *pd_builder_int(pd_builder *builder, int32_t value);
+
+// The GraphDef so far, valid until the builder is changed or freed.
+pd_status *pd_builder_graph_def(pd_builder *builder, const void **out_graph_def, size_t *out_size);
+
+// ---- Subgraphs ----
+
+// A graph that is registered on one daemon.
+typedef struct pd_subgraph pd_subgraph;
+
+typedef struct pd_subgraph_spec {
+  pd_builder *builder;    // either this
+  const void *graph_def;  // or a binary GraphDef
+  size_t graph_def_size;
+  // Each list ends with NULL, or is NULL. Every run must give all the feeds, and gets all the fetches.
+  const char *const *feeds, *const *fetches, *const *targets;
+  bool clear_devices;  // run every node on CPU:0, instead of refusing those that are placed on another task
+  void *reserved[4];
+} pd_subgraph_spec;
+
+pd_status *pd_register(pd_client *client, const pd_subgraph_spec *spec, pd_subgraph **out_subgraph);
+
+// A graph that somebody else registered. If the daemon does not have it, runs fail with PD_NOT_FOUND.
+pd_status *pd_subgraph_open(pd_client *client, const char *handle, pd_subgraph **out_subgraph);
+
+const char *pd_subgraph_handle(const pd_subgraph *subgraph);
+
+// Removes the graph from the daemon, for all of its users.
+pd_status *pd_deregister(pd_subgraph *subgraph);
+
+// Leaves the graph on the daemon, and calls in flight go on. Accepts NULL.
+void pd_subgraph_free(pd_subgraph *subgraph);
+
+// ---- Running ----
+
+// The fetches of a run.
+typedef struct pd_result pd_result;
+
+size_t pd_result_count(const pd_result *result);
+const pd_value *pd_result_at(const pd_result *result, size_t index);        // in the order of their arrival
+const pd_value *pd_result_find(const pd_result *result, const char *name);  // NULL if there is none
+void pd_result_free(pd_result *result);                                     // accepts NULL
+
+// Memory of yours that a fetch is read straight into. A fetch that does not fit fails the call with
+// PD_OUT_OF_RANGE, although the graph has run.
+typedef struct pd_fetch_buffer {
+  const char *name;
+  void *data;
+  size_t capacity;  // in bytes
+} pd_fetch_buffer;
+
+// All that it points to, the arrays included, must stay as it is until the run has finished.
+typedef struct pd_run_spec {
+  const pd_value *feeds;
+  size_t feed_count;
+  const pd_fetch_buffer *buffers;
+  size_t buffer_count;
+  int64_t timeout_ms;  // 0: none. A call that times out, or is cancelled, may have been applied.
+  // With a `graph_count` other than 0, the daemon expects that many calls with this `step_id`, and their
+  // _Send and _Recv nodes meet.
+  int64_t step_id;
+  int32_t graph_count;
+  // Optional: called for each fetch as soon as it is whole. The value lives as long as the result.
+  void (*on_fetch)(void *context, const pd_value *fetch);
+  void *context;
+  void *reserved[4];
+} pd_run_spec;
+
+// Blocks. `out_result` may be NULL, and is only set on success.
+pd_status *pd_run(pd_subgraph *subgraph, const pd_run_spec *spec, pd_result **out_result);
+
+typedef struct pd_call pd_call;
+
+// Gets the spec's context, and owns the status or, on success, the result.
+typedef void pd_done_fn(void *context, pd_status *status, pd_result *result);
+
+// Either fails now and never calls `done`, or calls it exactly once, possibly before returning. `out_call`
+// may be NULL; otherwise release the call when you no longer want to cancel it.
+pd_status *pd_run_async(pd_subgraph *subgraph, const pd_run_spec *spec, pd_done_fn *done, pd_call **out_call);
+
+// Ends the call soon with PD_CANCELLED, unless it has finished.
+void pd_call_cancel(pd_call *call);
+void pd_call_release(pd_call *call);  // accepts NULL
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif  // PARAMD_H
