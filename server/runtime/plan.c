@@ -2,6 +2,8 @@
 
 #include "common/base/alloc.h"
 #include "server/runtime/graph.h"
+#include "server/runtime/runtime.h"
+#include "server/runtime/unsupported.h"
 
 enum { MAX_SLOTS = 1 << 28 };
 
@@ -165,7 +167,7 @@ pd_status *pd_plan_compile(pd_session *session, const Tensorflow__GraphDef *grap
   pd_graph_clear(&resolved);
   if (status) {
     pd_plan_release(plan);
-    return status;
+    return pd_name_all_unsupported(&session->runtime->ops, graph, status);
   }
   *out_plan = plan;
   return NULL;
