@@ -63,22 +63,17 @@ static pd_status *add_or_join(pd_context *context) {
   return job.out_of_memory ? pd_out_of_memory() : NULL;
 }
 
-#define UNARY(name, types, op) \
-  PD_OP(name, "x:T -> y:T", "T:type{" types "}", .compute = pd_unary_compute, .data = &(op))
-#define BINARY(name, types, op) \
-  PD_OP(name, "x:T y:T -> z:T", "T:type{" types "}", .compute = pd_binary_compute, .data = &(op))
-
 static const pd_op_def ops[] = {
     PD_OP("Add", "x:T y:T -> z:T", "T:type{number,string}", .compute = add_or_join, .data = &pd_add),
-    BINARY("AddV2", "number", pd_add),
-    BINARY("Sub", "number", pd_subtract),
-    BINARY("Mul", "number", pd_multiply),
-    BINARY("RealDiv", "floats,complex", pd_divide),
-    BINARY("Minimum", "real", pd_minimum),
-    BINARY("Maximum", "real", pd_maximum),
-    UNARY("Neg", "floats,signed,complex", negate),
-    UNARY("Square", "number", square),
-    UNARY("Sqrt", "floats,complex", root),
-    UNARY("Rsqrt", "floats,complex", inverse_root),
+    PD_DECLARE_BINARY("AddV2", "number", pd_add),
+    PD_DECLARE_BINARY("Sub", "number", pd_subtract),
+    PD_DECLARE_BINARY("Mul", "number", pd_multiply),
+    PD_DECLARE_BINARY("RealDiv", "floats,complex", pd_divide),
+    PD_DECLARE_BINARY("Minimum", "real", pd_minimum),
+    PD_DECLARE_BINARY("Maximum", "real", pd_maximum),
+    PD_DECLARE_UNARY("Neg", "floats,signed,complex", negate),
+    PD_DECLARE_UNARY("Square", "number", square),
+    PD_DECLARE_UNARY("Sqrt", "floats,complex", root),
+    PD_DECLARE_UNARY("Rsqrt", "floats,complex", inverse_root),
 };
 PD_OP_FAMILY(arithmetic, ops);

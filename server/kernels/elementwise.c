@@ -98,12 +98,13 @@ PD_INLINE pd_status *make_output(pd_context *context, pd_dims dims) {
   return pd_output_new(context, 0, dims);
 }
 
-__attribute__((noinline)) static pd_status *broadcast_compute(pd_context *context) {
+__attribute__((noinline)) pd_status *pd_binary_compute_as(pd_context *context, pd_dims x_dims,
+                                                          pd_dims y_dims) {
   const pd_binary_op *op = context->kernel->data;
   const pd_tensor *x = context->inputs[0], *y = context->inputs[1];
   pd_shape shape;
   pd_walk walk;
-  PD_TRY(pd_broadcast((pd_dims[]){pd_tensor_dims(x), pd_tensor_dims(y)}, 2, &shape, &walk));
+  PD_TRY(pd_broadcast((pd_dims[]){x_dims, y_dims}, 2, &shape, &walk));
   PD_TRY(make_output(context, pd_shape_dims(&shape)));
   pd_walk_all(&walk, context->pool, element_cost(x, 3, op->cost), binary_run,
               &(job){op, context->outputs[0], x, y});
@@ -113,12 +114,58 @@ __attribute__((noinline)) static pd_status *broadcast_compute(pd_context *contex
 pd_status *pd_binary_compute(pd_context *context) {
   const pd_tensor *x = context->inputs[0], *y = context->inputs[1], *larger = x->rank ? x : y;
   bool same = pd_tensor_same_shape(x, y);
-  if (larger->count > FEW_ELEMENTS || (!same && x->rank && y->rank)) return broadcast_compute(context);
+  if (larger->count > FEW_ELEMENTS || (!same && x->rank && y->rank))
+    return pd_binary_compute_as(context, pd_tensor_dims(x), pd_tensor_dims(y));
   PD_TRY(make_output(context, pd_tensor_dims(larger)));
   pd_binary_apply(context->kernel->data, x->dtype, context->outputs[0]->data, x->data, y->data,
                   (size_t)larger->count,
                   same      ? PD_BOTH_VARY
                   : x->rank ? PD_Y_FIXED
                             : PD_X_FIXED);
+  return NULL;
+}
+
+pd_status *pd_check_same_shape(const pd_context *context, uint32_t first, uint32_t second) {
+  const pd_tensor *x = context->inputs[first], *y = context->inputs[second];
+  PD_REQUIRE(pd_tensor_same_shape(x, y), "%s and %s must have one shape, but have %s and %s",
+             pd_kernel_input_name(context->kernel, first), pd_kernel_input_name(context->kernel, second),
+             PD_SHAPE_TEXT(x), PD_SHAPE_TEXT(y));
+  return NULL;
+}
+
+pd_status *pd_same_shape_compute(pd_context *context) {
+  PD_TRY(pd_check_same_shape(context, 0, 1));
+  return pd_binary_compute(context);
+}
+
+typedef struct chain_job {
+  const pd_binary_op *inner, *outer;
+  pd_tensor *out;
+  const pd_tensor *x, *y, *z;
+} chain_job;
+
+static void apply_with(const pd_binary_op *op, void *out, const void *xs, const pd_tensor *y, int64_t at,
+                       int64_t count) {
+  pd_binary_apply(op, y->dtype, out, xs, pd_tensor_at(y, y->rank ? at : 0), (size_t)count,
+                  y->rank ? PD_BOTH_VARY : PD_Y_FIXED);
+}
+
+static void chain_range(void *context, int64_t begin, int64_t end) {
+  const chain_job *own = context;
+  pd_scratch partial;
+  int64_t step = (int64_t)(sizeof partial / pd_dtype_size(own->x->dtype));
+  for (int64_t at = begin; at < end; at += step) {
+    int64_t count = PD_MIN(step, end - at);
+    apply_with(own->inner, &partial, pd_tensor_at(own->x, at), own->y, at, count);
+    apply_with(own->outer, pd_tensor_at(own->out, at), &partial, own->z, at, count);
+  }
+}
+
+pd_status *pd_binary_chain(pd_context *context, const pd_binary_op *inner, const pd_binary_op *outer,
+                           const pd_tensor *x, const pd_tensor *y, const pd_tensor *z) {
+  if (!pd_output_try_reuse(context, 0, 0, pd_tensor_dims(x)))
+    PD_TRY(pd_output_new(context, 0, pd_tensor_dims(x)));
+  pd_parallel_for(context->pool, x->count, element_cost(x, 4, inner->cost + outer->cost), chain_range,
+                  &(chain_job){inner, outer, context->outputs[0], x, y, z});
   return NULL;
 }

@@ -22,6 +22,14 @@ typedef struct pd_binary_op {
   unsigned cost;
 } pd_binary_op;
 
+// Define the static NAME_op from one formula for a class of types. Further fields may follow.
+#define PD_UNARY_OP(name, EACH, formula, ...) \
+  EACH(PD_UNARY_LOOP, name, formula)          \
+  static const pd_unary_op name##_op = {.loops = {EACH(PD_LOOP_ENTRY, name)}, __VA_ARGS__}
+#define PD_BINARY_OP(name, EACH, formula, ...) \
+  EACH(PD_BINARY_LOOP, name, formula)          \
+  static const pd_binary_op name##_op = {.loops = {EACH(PD_LOOP_ENTRY, name)}, __VA_ARGS__}
+
 // For other kernels to build on.
 extern const pd_binary_op pd_add, pd_subtract, pd_multiply, pd_divide, pd_minimum, pd_maximum;
 
@@ -32,3 +40,27 @@ void pd_binary_apply(const pd_binary_op *op, pd_dtype dtype, void *out, const vo
 
 // Kernels whose `data` is the op.
 pd_compute_fn pd_unary_compute, pd_binary_compute;
+pd_compute_fn pd_same_shape_compute;  // binary, without broadcasting
+
+// Declarations of the usual form. `types` is a string of choices.
+#define PD_DECLARE_UNARY(name, types, op) \
+  PD_OP(name, "x:T -> y:T", "T:type{" types "}", .compute = pd_unary_compute, .data = &(op))
+#define PD_DECLARE_BINARY(name, types, op) \
+  PD_OP(name, "x:T y:T -> z:T", "T:type{" types "}", .compute = pd_binary_compute, .data = &(op))
+
+// pd_binary_compute, with the inputs taken to have these shapes, which hold as many elements as their own.
+PD_MUST_USE pd_status *pd_binary_compute_as(pd_context *context, pd_dims x_dims, pd_dims y_dims);
+
+// INVALID_ARGUMENT unless two inputs have one shape.
+PD_MUST_USE pd_status *pd_check_same_shape(const pd_context *context, uint32_t first, uint32_t second);
+
+// Sets output 0, which may take over input 0, to outer(inner(x, y), z). The three have one type, which
+// `inner` keeps; y and z are scalars or have as many elements as x.
+PD_MUST_USE pd_status *pd_binary_chain(pd_context *context, const pd_binary_op *inner,
+                                       const pd_binary_op *outer, const pd_tensor *x, const pd_tensor *y,
+                                       const pd_tensor *z);
+
+// Room on the stack for partial results of any type, small enough to stay in the first cache.
+typedef struct pd_scratch {
+  _Alignas(64) char bytes[4096];
+} pd_scratch;

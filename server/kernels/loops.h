@@ -71,6 +71,11 @@ typedef double _Complex pd_complex128;
 // An entry of a table of loops by type.
 #define PD_LOOP_ENTRY(dtype, T, name) [dtype] = name##_##dtype,
 
+// The entries for all integer types, from loops for the unsigned ones, where the sign makes no difference.
+#define PD_ANY_SIGN_ENTRIES(name)                                                            \
+  [PD_INT8] = name##_PD_UINT8, [PD_INT16] = name##_PD_UINT16, [PD_INT32] = name##_PD_UINT32, \
+  [PD_INT64] = name##_PD_UINT64, PD_EACH_UNSIGNED(PD_LOOP_ENTRY, name)
+
 // A NaN on either side is the result, as in TensorFlow.
 #define PD_FLOAT_MIN(x, y) (((y) < (x) || __builtin_isnan(y)) ? (y) : (x))
 #define PD_FLOAT_MAX(x, y) (((y) > (x) || __builtin_isnan(y)) ? (y) : (x))
