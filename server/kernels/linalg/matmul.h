@@ -1,0 +1,24 @@
+// Matrix products. They are cut into tiles for the pool's threads, each of which calls single-threaded BLAS.
+#pragma once
+
+#include "server/kernels/support.h"
+
+typedef enum pd_matrix_form { PD_MATRIX_PLAIN, PD_MATRIX_TRANSPOSED, PD_MATRIX_ADJOINT } pd_matrix_form;
+
+// The last two axes hold the matrices, and those before them are broadcast.
+typedef struct pd_factor {
+  const pd_tensor *tensor;
+  pd_matrix_form form;
+} pd_factor;
+
+// The type in which to multiply for a result of `dtype`.
+pd_dtype pd_matmul_dtype(pd_dtype dtype);
+
+// Both factors have one such type and at least two axes. The caller releases `*out_product`, also after an
+// error. Errors: INVALID_ARGUMENT if the shapes do not fit; the step's own, if it fails meanwhile.
+PD_MUST_USE pd_status *pd_matmul(const pd_context *context, pd_factor x, pd_factor y,
+                                 pd_tensor **out_product);
+
+// Sets output 0 to the product of inputs 0 and 1, in the type that pd_matmul_dtype gives for that output.
+// May return pd_would_block().
+PD_MUST_USE pd_status *pd_matmul_inputs(pd_context *context, pd_matrix_form x_form, pd_matrix_form y_form);

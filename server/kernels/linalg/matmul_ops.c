@@ -1,0 +1,54 @@
+// Products of matrices and of batches of them. The grad_* attrs are hints for compilers, and change nothing.
+#include "server/kernels/linalg/matmul.h"
+#include "server/kernels/reduce/convert.h"
+
+static pd_matrix_form form_if(const pd_context *context, const char *attr, pd_matrix_form form) {
+  return pd_attr_bool(pd_attrs_of(context), attr) ? form : PD_MATRIX_PLAIN;
+}
+
+static pd_status *multiply_matrices(pd_context *context) {
+  PD_TRY(pd_input_check_rank(context, 0, 2));
+  PD_TRY(pd_input_check_rank(context, 1, 2));
+  return pd_matmul_inputs(context, form_if(context, "transpose_a", PD_MATRIX_TRANSPOSED),
+                          form_if(context, "transpose_b", PD_MATRIX_TRANSPOSED));
+}
+
+static pd_status *matmul(pd_context *context) {
+  PD_TRY(multiply_matrices(context));
+  return pd_output_to_declared_dtype(context, 0);
+}
+
+static pd_status *broadcast_matmul(pd_context *context) {
+  const pd_tensor *x = context->inputs[0], *y = context->inputs[1];
+  PD_REQUIRE(x->rank >= 2 && y->rank >= 2,
+             "x and y must have at least 2 dimensions, but have shapes %s and %s", PD_SHAPE_TEXT(x),
+             PD_SHAPE_TEXT(y));
+  PD_TRY(pd_matmul_inputs(context, form_if(context, "adj_x", PD_MATRIX_ADJOINT),
+                          form_if(context, "adj_y", PD_MATRIX_ADJOINT)));
+  return pd_output_to_declared_dtype(context, 0);
+}
+
+static pd_status *batch_matmul(pd_context *context) {
+  pd_dims x = pd_tensor_dims(context->inputs[0]), y = pd_tensor_dims(context->inputs[1]);
+  PD_REQUIRE(pd_dims_equal(pd_dims_slice(x, 0, x.rank - 2), pd_dims_slice(y, 0, y.rank - 2)),
+             "x has shape %s and y %s, which differ in their batch dimensions", PD_DIMS_TEXT(x),
+             PD_DIMS_TEXT(y));
+  return broadcast_matmul(context);
+}
+
+#define TYPES "floats,complex,int16,index"
+#define BATCH_ATTRS " adj_x:bool=false adj_y:bool=false grad_x:bool=false grad_y:bool=false"
+
+static const pd_op_def ops[] = {
+    PD_OP("MatMul", "a:T b:T -> product:T",
+          "transpose_a:bool=false transpose_b:bool=false T:type{" TYPES
+          "} grad_a:bool=false grad_b:bool=false",
+          .compute = matmul),
+    PD_OP("BatchMatMul", "x:T y:T -> output:T", "T:type{" TYPES "}" BATCH_ATTRS, .compute = batch_matmul),
+    PD_OP("BatchMatMulV2", "x:T y:T -> output:T", "T:type{" TYPES "}" BATCH_ATTRS,
+          .compute = broadcast_matmul),
+    PD_OP("BatchMatMulV3", "x:Ta y:Tb -> output:Tout",
+          "Ta:type{" TYPES ",int8,uint8} Tb:type{" TYPES ",int8,uint8} Tout:type{" TYPES "}" BATCH_ATTRS,
+          .compute = broadcast_matmul),
+};
+PD_OP_FAMILY(matmul, ops);

@@ -1,0 +1,196 @@
+#include "server/kernels/reduce/fold.h"
+
+#include <complex.h>
+#include <math.h>
+
+#include "server/kernels/cast.h"
+
+const pd_reducer pd_reducer_sum = {PD_FOLD_SUM, PD_FINISH_AS_IS},
+                 pd_reducer_mean = {PD_FOLD_SUM, PD_FINISH_MEAN},
+                 pd_reducer_product = {PD_FOLD_PRODUCT, PD_FINISH_AS_IS},
+                 pd_reducer_min = {PD_FOLD_MIN, PD_FINISH_AS_IS},
+                 pd_reducer_max = {PD_FOLD_MAX, PD_FINISH_AS_IS};
+
+typedef struct pd_fold_loops {
+  pd_dtype total_dtype;
+  void (*start)(void *totals, size_t count);
+  void (*runs)(void *totals, const void *xs, size_t count, size_t length);
+  void (*columns)(void *totals, const pd_fold_rows *rows);
+} pd_fold_loops;
+
+// A long run is folded into this many totals side by side, which the compiler keeps in vector registers.
+enum { LANES = 16 };
+
+// Elements of type T become `term(x)` of type A, and are joined by `join`, whose neutral value is `identity`.
+#define FOLD(name, T, A, total_dtype, identity, term, join)                                           \
+  static void start_##name(void *totals, size_t count) {                                              \
+    for (size_t i = 0; i < count; i++) ((A *)totals)[i] = (identity);                                 \
+  }                                                                                                   \
+  static void runs_##name(void *totals, const void *xs, size_t count, size_t length) {                \
+    const T *x = xs;                                                                                  \
+    for (size_t run = 0; run < count; run++, x += length) {                                           \
+      A total = ((A *)totals)[run];                                                                   \
+      size_t i = 0;                                                                                   \
+      if (length >= 2 * LANES) {                                                                      \
+        A lanes[LANES];                                                                               \
+        for (size_t j = 0; j < LANES; j++) lanes[j] = term((A)x[j]);                                  \
+        for (i = LANES; i + LANES <= length; i += LANES) {                                            \
+          _Pragma("GCC unroll 4") for (size_t j = 0; j < LANES; j++) lanes[j] =                       \
+              join(lanes[j], term((A)x[i + j]));                                                      \
+        }                                                                                             \
+        for (size_t j = 0; j < LANES; j++) total = join(total, lanes[j]);                             \
+      }                                                                                               \
+      for (; i < length; i++) total = join(total, term((A)x[i]));                                     \
+      ((A *)totals)[run] = total;                                                                     \
+    }                                                                                                 \
+  }                                                                                                   \
+  static void columns_##name(void *totals, const pd_fold_rows *rows) {                                \
+    const pd_fold_rows own = *rows;                                                                   \
+    A *total = totals;                                                                                \
+    for (size_t row = 0; row < own.count; row++) {                                                    \
+      const T *x = (const T *)own.first + (own.picks ? (size_t)own.picks[row] : row) * own.stride;    \
+      PD_INDEPENDENT for (size_t i = 0; i < own.width; i++) total[i] = join(total[i], term((A)x[i])); \
+    }                                                                                                 \
+  }                                                                                                   \
+  static const pd_fold_loops name = {total_dtype, start_##name, runs_##name, columns_##name};
+
+#define SAME(x) (x)
+#define SQUARE(x) ((x) * (x))
+#define NORM(x) (SQUARE(creal(x)) + SQUARE(cimag(x)))
+#define PLUS(x, y) ((x) + (y))
+#define TIMES(x, y) ((x) * (y))
+
+FOLD(sum_float32, float, double, PD_FLOAT64, 0, SAME, PLUS)
+FOLD(sum_float64, double, double, PD_FLOAT64, 0, SAME, PLUS)
+FOLD(sum_complex, pd_complex128, pd_complex128, PD_COMPLEX128, 0, SAME, PLUS)
+FOLD(sum_int32, int32_t, int64_t, PD_INT64, 0, SAME, PLUS)
+FOLD(sum_int64, int64_t, int64_t, PD_INT64, 0, SAME, PLUS)
+FOLD(sum_uint64, uint64_t, uint64_t, PD_UINT64, 0, SAME, PLUS)
+FOLD(squares_float32, float, double, PD_FLOAT64, 0, SQUARE, PLUS)
+FOLD(squares_float64, double, double, PD_FLOAT64, 0, SQUARE, PLUS)
+FOLD(squares_complex, pd_complex128, pd_complex128, PD_COMPLEX128, 0, NORM, PLUS)
+FOLD(squares_int64, uint64_t, uint64_t, PD_UINT64, 0, SQUARE, PLUS)
+FOLD(product_float32, float, float, PD_FLOAT32, 1, SAME, TIMES)
+FOLD(product_float64, double, double, PD_FLOAT64, 1, SAME, TIMES)
+FOLD(product_complex, pd_complex128, pd_complex128, PD_COMPLEX128, 1, SAME, TIMES)
+FOLD(product_int64, uint64_t, uint64_t, PD_UINT64, 1, SAME, TIMES)
+
+// Each integer type has its own, since the fold of nothing is that type's extreme.
+#define EXTREMES(suffix, T, dtype, lowest, highest, min, max) \
+  FOLD(min_##suffix, T, T, dtype, highest, SAME, min) FOLD(max_##suffix, T, T, dtype, lowest, SAME, max)
+EXTREMES(float32, float, PD_FLOAT32, -INFINITY, INFINITY, PD_FLOAT_MIN, PD_FLOAT_MAX)
+EXTREMES(float64, double, PD_FLOAT64, -INFINITY, INFINITY, PD_FLOAT_MIN, PD_FLOAT_MAX)
+EXTREMES(int8, int8_t, PD_INT8, INT8_MIN, INT8_MAX, PD_MIN, PD_MAX)
+EXTREMES(int16, int16_t, PD_INT16, INT16_MIN, INT16_MAX, PD_MIN, PD_MAX)
+EXTREMES(int32, int32_t, PD_INT32, INT32_MIN, INT32_MAX, PD_MIN, PD_MAX)
+EXTREMES(int64, int64_t, PD_INT64, INT64_MIN, INT64_MAX, PD_MIN, PD_MAX)
+EXTREMES(uint8, uint8_t, PD_UINT8, 0, UINT8_MAX, PD_MIN, PD_MAX)
+EXTREMES(uint16, uint16_t, PD_UINT16, 0, UINT16_MAX, PD_MIN, PD_MAX)
+EXTREMES(uint32, uint32_t, PD_UINT32, 0, UINT32_MAX, PD_MIN, PD_MAX)
+EXTREMES(uint64, uint64_t, PD_UINT64, 0, UINT64_MAX, PD_MIN, PD_MAX)
+
+#define EXTREME_LOOPS(which)                                                                     \
+  {                                                                                              \
+    [PD_FLOAT32] = &which##_float32, [PD_FLOAT64] = &which##_float64, [PD_INT8] = &which##_int8, \
+    [PD_INT16] = &which##_int16, [PD_INT32] = &which##_int32, [PD_INT64] = &which##_int64,       \
+    [PD_UINT8] = &which##_uint8, [PD_UINT16] = &which##_uint16, [PD_UINT32] = &which##_uint32,   \
+    [PD_UINT64] = &which##_uint64, [PD_BOOL] = &which##_uint8                                    \
+  }
+
+// A type that is not here is widened first.
+static const pd_fold_loops *const all_loops[][PD_DTYPE_COUNT] = {
+    [PD_FOLD_SUM] = {[PD_FLOAT32] = &sum_float32,
+                     [PD_FLOAT64] = &sum_float64,
+                     [PD_COMPLEX128] = &sum_complex,
+                     [PD_INT32] = &sum_int32,
+                     [PD_INT64] = &sum_int64,
+                     [PD_UINT64] = &sum_uint64},
+    [PD_FOLD_SQUARES] = {[PD_FLOAT32] = &squares_float32,
+                         [PD_FLOAT64] = &squares_float64,
+                         [PD_COMPLEX128] = &squares_complex,
+                         [PD_INT64] = &squares_int64,
+                         [PD_UINT64] = &squares_int64},
+    [PD_FOLD_PRODUCT] = {[PD_FLOAT32] = &product_float32,
+                         [PD_FLOAT64] = &product_float64,
+                         [PD_COMPLEX128] = &product_complex,
+                         [PD_INT64] = &product_int64,
+                         [PD_UINT64] = &product_int64},
+    [PD_FOLD_MIN] = EXTREME_LOOPS(min),
+    [PD_FOLD_MAX] = EXTREME_LOOPS(max),
+};
+
+pd_fold pd_fold_for(pd_fold_kind kind, pd_dtype dtype) {
+  pd_dtype loop_dtype = all_loops[kind][dtype]      ? dtype
+                        : pd_dtype_is_narrow(dtype) ? PD_FLOAT32
+                        : dtype == PD_COMPLEX64     ? PD_COMPLEX128
+                                                    : PD_INT64;
+  const pd_fold_loops *loops = all_loops[kind][loop_dtype];
+  return (pd_fold){loops, dtype, loop_dtype, loops->total_dtype};
+}
+
+void pd_fold_start(const pd_fold *fold, pd_totals *totals, size_t count) {
+  fold->loops->start(totals, count);
+}
+
+void pd_fold_runs(const pd_fold *fold, pd_totals *totals, const void *xs, size_t count, size_t length) {
+  if (fold->loop_dtype == fold->dtype) {
+    fold->loops->runs(totals, xs, count, length);
+    return;
+  }
+  pd_totals widened;
+  for (size_t run = 0; run < count; run++) {
+    for (size_t at = 0; at < length; at += PD_FOLD_TILE) {
+      size_t size = PD_MIN(length - at, PD_FOLD_TILE);
+      pd_cast_elements(fold->loop_dtype, &widened, fold->dtype,
+                       (const char *)xs + (run * length + at) * pd_dtype_size(fold->dtype), size);
+      fold->loops->runs((char *)totals + run * pd_dtype_size(fold->total_dtype), &widened, 1, size);
+    }
+  }
+}
+
+void pd_fold_columns(const pd_fold *fold, pd_totals *totals, const pd_fold_rows *rows) {
+  if (rows->stride == 1 && !rows->picks) {
+    pd_fold_runs(fold, totals, rows->first, 1, rows->count);
+  } else if (fold->loop_dtype == fold->dtype) {
+    fold->loops->columns(totals, rows);
+  } else {
+    pd_totals widened;
+    for (size_t row = 0; row < rows->count; row++) {
+      size_t first = (rows->picks ? (size_t)rows->picks[row] : row) * rows->stride;
+      pd_cast_elements(fold->loop_dtype, &widened, fold->dtype,
+                       (const char *)rows->first + first * pd_dtype_size(fold->dtype), rows->width);
+      fold->loops->columns(totals, &(pd_fold_rows){.first = &widened, .count = 1, .width = rows->width});
+    }
+  }
+}
+
+static void finish_floats(double *totals, size_t count, pd_finish finish, int64_t terms) {
+  if (finish == PD_FINISH_ROOT) {
+    for (size_t i = 0; i < count; i++) totals[i] = sqrt(totals[i]);
+    return;
+  }
+  double divisor = finish == PD_FINISH_MEAN ? (double)terms : sqrt((double)terms);
+  for (size_t i = 0; i < count; i++) totals[i] /= divisor;
+}
+
+static void finish_ints(uint64_t *totals, bool is_signed, size_t count, pd_finish finish, int64_t terms) {
+  for (size_t i = 0; i < count; i++) {
+    totals[i] = finish == PD_FINISH_ROOT ? (uint64_t)sqrt((double)totals[i])
+                : is_signed              ? (uint64_t)((int64_t)totals[i] / terms)
+                                         : totals[i] / (uint64_t)terms;
+  }
+}
+
+void pd_fold_finish(const pd_fold *fold, pd_totals *totals, size_t count, pd_finish finish, int64_t terms,
+                    pd_dtype out_dtype, void *out) {
+  if (finish != PD_FINISH_AS_IS) {
+    switch (fold->total_dtype) {
+      case PD_FLOAT64: finish_floats((double *)totals, count, finish, terms); break;
+      // As in TensorFlow, only floats have NaN for the mean of nothing.
+      case PD_COMPLEX128: finish_floats((double *)totals, 2 * count, finish, PD_MAX(terms, 1)); break;
+      default:
+        finish_ints((uint64_t *)totals, fold->total_dtype == PD_INT64, count, finish, PD_MAX(terms, 1));
+    }
+  }
+  pd_cast_elements(out_dtype, out, fold->total_dtype, totals, count);
+}
