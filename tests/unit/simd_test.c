@@ -27,6 +27,7 @@ static double unary_result(pd_hot_unary op, float x) {
       [PD_HOT_LOG1P] = log1p((double)x),
       [PD_HOT_TANH] = tanh((double)x),
       [PD_HOT_SIGMOID] = 1 / (1 + exp(-(double)x)),
+      [PD_HOT_SWISH] = x / (1 + exp(-(double)x)),
       [PD_HOT_SOFTPLUS] = x > 100 ? x : log1p(exp((double)x)),
       [PD_HOT_ELU] = x < 0 ? expm1((double)x) : x,
       [PD_HOT_SELU] = x < 0 ? PD_SELU_FLOOR * expm1((double)x) : PD_SELU_SCALE * x,

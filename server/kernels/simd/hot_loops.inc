@@ -26,6 +26,7 @@ const pd_simd_loops SIMD_TABLE = {
               [PD_HOT_LOG1P] = log1p_loop,
               [PD_HOT_TANH] = tanh_loop,
               [PD_HOT_SIGMOID] = sigmoid_loop,
+              [PD_HOT_SWISH] = swish_loop,
               [PD_HOT_SOFTPLUS] = softplus_loop,
               [PD_HOT_ELU] = elu_loop,
               [PD_HOT_SELU] = selu_loop,

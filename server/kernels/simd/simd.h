@@ -13,6 +13,7 @@ typedef enum pd_hot_unary {
   PD_HOT_LOG1P,
   PD_HOT_TANH,
   PD_HOT_SIGMOID,
+  PD_HOT_SWISH,
   PD_HOT_SOFTPLUS,
   PD_HOT_ELU,
   PD_HOT_SELU,

@@ -74,6 +74,7 @@ VECTOR_UNARY_LOOP(log, SIMD_SLEEF(log, u35)(x))
 VECTOR_UNARY_LOOP(log1p, vector_log1p(x))
 VECTOR_UNARY_LOOP(tanh, SIMD_SLEEF(tanh, u35)(x))
 VECTOR_UNARY_LOOP(sigmoid, vector_sigmoid(x))
+VECTOR_UNARY_LOOP(swish, (x * vector_sigmoid(x)))
 VECTOR_UNARY_LOOP(softplus,
                   choose(x < 0, splat(0), x) + SIMD_SLEEF(log1p, u10)(vector_exp(minus_magnitude(x))))
 VECTOR_UNARY_LOOP(elu, choose(x < 0, vector_exp(x) - 1, x))
