@@ -67,16 +67,6 @@ pd_status *pd_variable_make_ref(pd_variable *variable, const void *step, pd_tens
   return pd_tensor_wrap(PD_VARIABLE_REF, PD_SCALAR, pin, release_pin, pin, out_tensor);
 }
 
-// Another step's write needs no such care: nothing orders it after the read, so it may count as before.
-static void freeze_pins(pd_variable *variable, const void *step) {
-  pthread_mutex_lock(&variable->pins_mutex);
-  PD_LIST_EACH (link, &variable->pins) {
-    pd_variable_ref *pin = PD_CONTAINER_OF(link, pd_variable_ref, link);
-    if (pin->step == step && !pin->frozen && variable->value) pin->frozen = pd_tensor_retain(variable->value);
-  }
-  pthread_mutex_unlock(&variable->pins_mutex);
-}
-
 // ---- Reading ----
 
 pd_status *pd_variable_check_initialized(const pd_variable *variable) {
@@ -124,7 +114,60 @@ pd_status *pd_variable_share_reads(pd_variable *variable, bool may_block) {
   return NULL;
 }
 
+// ---- Scanning ----
+
+// Needs the variable's lock.
+static pd_tensor *scanned_value(const pd_variable_scan *scan) {
+  if (scan->kept) return scan->kept;
+  return scan->ref->frozen ? scan->ref->frozen : scan->ref->variable->value;
+}
+
+pd_status *pd_variable_scan_begin(pd_variable_scan *scan, pd_variable_ref *ref) {
+  pd_variable *variable = ref->variable;
+  PD_TRY(pd_variable_check_initialized(variable));
+  *scan = (pd_variable_scan){.ref = ref};
+  pthread_mutex_lock(&variable->pins_mutex);
+  pd_list_append(&variable->scans, &scan->link);
+  pthread_mutex_unlock(&variable->pins_mutex);
+  return NULL;
+}
+
+const pd_tensor *pd_variable_scan_lock(pd_variable_scan *scan) {
+  pthread_rwlock_rdlock(&scan->ref->variable->lock);
+  return scanned_value(scan);
+}
+
+void pd_variable_scan_unlock(pd_variable_scan *scan) {
+  pd_variable_end_read(scan->ref);
+}
+
+void pd_variable_scan_end(pd_variable_scan *scan) {
+  if (!scan->ref) return;
+  pd_variable *variable = scan->ref->variable;
+  pthread_mutex_lock(&variable->pins_mutex);
+  pd_list_remove(&variable->scans, &scan->link);
+  pthread_mutex_unlock(&variable->pins_mutex);
+  pd_tensor_release(scan->kept);
+  *scan = (pd_variable_scan){0};
+}
+
 // ---- Writing ----
+
+// Gives the value to the readers that must not see the write that follows. A pin of another step needs no
+// such care: nothing orders the write after its read, so the write may count as before.
+static void set_value_aside(pd_variable *variable, const void *step, bool for_scans_too) {
+  if (!variable->value) return;
+  pthread_mutex_lock(&variable->pins_mutex);
+  PD_LIST_EACH (link, &variable->pins) {
+    pd_variable_ref *pin = PD_CONTAINER_OF(link, pd_variable_ref, link);
+    if (pin->step == step && !pin->frozen) pin->frozen = pd_tensor_retain(variable->value);
+  }
+  PD_LIST_EACH (link, &variable->scans) {
+    pd_variable_scan *scan = PD_CONTAINER_OF(link, pd_variable_scan, link);
+    if (for_scans_too && !scan->kept) scan->kept = pd_tensor_retain(scanned_value(scan));
+  }
+  pthread_mutex_unlock(&variable->pins_mutex);
+}
 
 // The variable with the lowest address above `after`, or NULL.
 static pd_variable *next_in_order(const pd_update *update, const pd_variable *after) {
@@ -172,7 +215,7 @@ pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block
   for (int i = 0; i < update->count && !status; i++) {
     pd_variable *variable = update->variables[i];
     const pd_tensor *value = variable->value;
-    freeze_pins(variable, update->step);
+    set_value_aside(variable, update->step, !rows && !variable->copy_on_read);
     if (pd_tensor_is_exclusive(value) || is_repeat(update, i)) continue;
     status = rows ? copy_value(value, may_block, &fresh[i])
                   : pd_tensor_new(value->dtype, pd_tensor_dims(value), &fresh[i]);
@@ -197,7 +240,7 @@ pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block
 
 void pd_update_replace(pd_update *update, pd_tensor *value) {
   pd_variable *variable = update->variables[0];
-  freeze_pins(variable, update->step);
+  set_value_aside(variable, update->step, true);
   update->previous[0] = variable->value;
   variable->value = pd_tensor_retain(value);
   atomic_store_explicit(&variable->initialized, true, memory_order_release);

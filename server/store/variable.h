@@ -39,8 +39,8 @@ struct pd_variable {
   pd_tensor *value;       // NULL until initialised
   bool copy_on_read;
 
-  pthread_mutex_t pins_mutex;  // taken after `lock`
-  pd_list pins;
+  pthread_mutex_t pins_mutex;  // taken after `lock`; guards both lists
+  pd_list pins, scans;
 };
 
 PD_MUST_USE pd_status *pd_variable_new(const pd_resource_kind *kind, const pd_resource_key *key,
@@ -65,6 +65,28 @@ void pd_variable_end_read(pd_variable_ref *ref);
 
 // Lets reads share the value again, until the next sparse update.
 PD_MUST_USE pd_status *pd_variable_share_reads(pd_variable *variable, bool may_block);
+
+// ---- Scanning: a long read, a piece at a time, that lets updates go on in between ----
+//
+// An assignment, or a dense update of a variable that has had no sparse one, leaves the old value to the
+// scan. Other updates are done in place, so that a table is not copied, and show in the pieces that are read
+// after them. The shape never changes, and a pinned ref hides its own step's writes as usual. Scans wait for
+// the lock.
+
+typedef struct pd_variable_scan {
+  pd_variable_ref *ref;  // borrowed; NULL unless the scan is going on
+  pd_tensor *kept;       // guarded by the variable's lock
+  pd_link link;
+} pd_variable_scan;
+
+PD_MUST_USE pd_status *pd_variable_scan_begin(pd_variable_scan *scan, pd_variable_ref *ref);
+
+// Lends the value under the read lock. It may be another tensor each time.
+const pd_tensor *pd_variable_scan_lock(pd_variable_scan *scan);
+void pd_variable_scan_unlock(pd_variable_scan *scan);
+
+// Accepts a scan that is zeroed or has ended.
+void pd_variable_scan_end(pd_variable_scan *scan);
 
 // ---- Writing: lock, check the shapes, replace or open, write, unlock ----
 

@@ -1,0 +1,264 @@
+#include "server/store/checkpoint/files.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "common/base/alloc.h"
+#include "common/base/list.h"
+#include "common/base/log.h"
+#include "common/base/system.h"
+
+#define WRITEBACK_STEP (8 * PD_MIB)
+
+static pd_code code_of(int error) {
+  switch (error) {
+    case ENOENT: return PD_NOT_FOUND;
+    case EEXIST: return PD_ALREADY_EXISTS;
+    case EACCES:
+    case EPERM:
+    case EROFS: return PD_PERMISSION_DENIED;
+    case ENOSPC:
+    case EDQUOT:
+    case EFBIG:
+    case EMFILE:
+    case ENFILE:
+    case ENOMEM: return PD_RESOURCE_EXHAUSTED;
+    case EISDIR:
+    case ENOTDIR:
+    case ENOTEMPTY: return PD_FAILED_PRECONDITION;
+    case EINVAL:
+    case ENAMETOOLONG: return PD_INVALID_ARGUMENT;
+    case EXDEV: return PD_UNIMPLEMENTED;
+    default: return PD_UNKNOWN;
+  }
+}
+
+pd_status *pd_file_error(const char *action, const char *path) {
+  int error = errno;
+  char reason[128];
+  return pd_error(code_of(error), "cannot %s %s: %s", action, path, strerror_r(error, reason, sizeof reason));
+}
+
+pd_status *pd_file_open(const char *path, int *out_descriptor, uint64_t *out_size) {
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+  if (descriptor < 0) return pd_file_error("open", path);
+  struct stat facts;
+  if (fstat(descriptor, &facts) != 0 || !S_ISREG(facts.st_mode)) {
+    close(descriptor);
+    return pd_error(PD_FAILED_PRECONDITION, "cannot open %s: it is not a regular file", path);
+  }
+  *out_descriptor = descriptor;
+  *out_size = (uint64_t)facts.st_size;
+  return NULL;
+}
+
+pd_status *pd_file_read(int descriptor, const char *path, uint64_t offset, void *out_bytes, size_t size) {
+  for (size_t done = 0; done < size;) {
+    ssize_t count = pread(descriptor, (char *)out_bytes + done, size - done, (off_t)(offset + done));
+    if (count == 0) return pd_error(PD_OUT_OF_RANGE, "%s was cut short while it was being read", path);
+    if (count < 0 && errno != EINTR) return pd_file_error("read", path);
+    if (count > 0) done += (size_t)count;
+  }
+  return NULL;
+}
+
+bool pd_file_is_same(const char *a, const char *b) {
+  struct stat first, second;
+  return stat(a, &first) == 0 && stat(b, &second) == 0 && first.st_dev == second.st_dev &&
+         first.st_ino == second.st_ino;
+}
+
+char *pd_directory_of(const char *path) {
+  const char *slash = strrchr(path, '/');
+  return pd_strdup(slash ? (pd_bytes){path, PD_MAX((size_t)(slash - path), 1)} : pd_bytes_of("."));
+}
+
+// ---- Replacing ----
+
+// Also stands for an existing file that is moved.
+struct pd_new_file {
+  pd_link link;
+  char *from, *to;
+  char *backup;    // where the file that it replaces waits during the commit
+  int descriptor;  // -1 unless it is new and not yet synced
+  uint64_t size, size_sent;
+  bool is_new, has_backup, is_in_place;
+};
+
+struct pd_file_set {
+  char *directory;
+  size_t first_made;  // the length of the shortest path that the set made a directory at, or 0
+  pd_list files;
+  bool committed;
+};
+
+static pd_new_file *file_of(pd_link *link) {
+  return PD_CONTAINER_OF(link, pd_new_file, link);
+}
+
+// Some file systems cannot sync a directory, and one that may be written to need not be readable.
+static pd_status *sync_directory(const char *path) {
+  int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_DIRECTORY);
+  if (descriptor < 0) return errno == EACCES ? NULL : pd_file_error("open", path);
+  bool synced = fsync(descriptor) == 0 || errno == EINVAL || errno == ENOTSUP || errno == ENOSYS;
+  pd_status *status = synced ? NULL : pd_file_error("sync", path);
+  close(descriptor);
+  return status;
+}
+
+static pd_status *make_directory(pd_file_set *set, const char *path) {
+  if (access(path, F_OK) == 0) return NULL;
+  if (mkdir(path, 0777) != 0) return errno == EEXIST ? NULL : pd_file_error("make the directory", path);
+  if (!set->first_made) set->first_made = strlen(path);
+  char *parent = pd_directory_of(path);
+  pd_status *status = parent ? sync_directory(parent) : pd_out_of_memory();
+  pd_free(parent);
+  return status;
+}
+
+static pd_status *make_directories(pd_file_set *set) {
+  for (char *slash = set->directory; (slash = strchr(slash + 1, '/'));) {
+    *slash = '\0';
+    pd_status *status = make_directory(set, set->directory);
+    *slash = '/';
+    if (status) return status;
+  }
+  return make_directory(set, set->directory);
+}
+
+// One that somebody else has put a file in stays.
+static void remove_made_directories(pd_file_set *set) {
+  for (char *end = strchr(set->directory, '\0'); end && (size_t)(end - set->directory) >= set->first_made;
+       end = strrchr(set->directory, '/')) {
+    *end = '\0';
+    rmdir(set->directory);
+  }
+}
+
+pd_status *pd_file_set_new(const char *path, pd_file_set **out_set) {
+  pd_file_set *set = pd_calloc(1, sizeof *set);
+  if (!set) return pd_out_of_memory();
+  set->directory = pd_directory_of(path);
+  pd_status *status = set->directory ? make_directories(set) : pd_out_of_memory();
+  if (status) {
+    pd_file_set_free(set);
+    return status;
+  }
+  *out_set = set;
+  return NULL;
+}
+
+void pd_file_set_free(pd_file_set *set) {
+  if (!set) return;
+  PD_LIST_EACH (link, &set->files) {
+    pd_new_file *file = file_of(link);
+    if (file->descriptor >= 0) close(file->descriptor);
+    if (file->is_new && !set->committed) unlink(file->from);
+    pd_free(file->from);
+    pd_free(file->to);
+    pd_free(file->backup);
+    pd_free(file);
+  }
+  if (set->first_made && !set->committed) remove_made_directories(set);
+  pd_free(set->directory);
+  pd_free(set);
+}
+
+// With no `from`, chooses a temporary name. NULL when memory is exhausted.
+static pd_new_file *add_file(pd_file_set *set, const char *from, const char *to) {
+  pd_new_file *file = pd_malloc(sizeof *file);
+  if (!file) return NULL;
+  uint64_t id = pd_random_id();
+  *file = (pd_new_file){.from = from ? pd_strdup(pd_bytes_of(from)) : pd_format("%s.new-%016" PRIx64, to, id),
+                        .to = pd_strdup(pd_bytes_of(to)),
+                        .backup = pd_format("%s.old-%016" PRIx64, to, id),
+                        .descriptor = -1};
+  pd_list_append(&set->files, &file->link);
+  return file->from && file->to && file->backup ? file : NULL;
+}
+
+pd_status *pd_file_set_create(pd_file_set *set, const char *path, pd_new_file **out_file) {
+  pd_new_file *file = add_file(set, NULL, path);
+  if (!file) return pd_out_of_memory();
+  file->descriptor = open(file->from, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+  if (file->descriptor < 0) return pd_file_error("create", path);
+  file->is_new = true;
+  *out_file = file;
+  return NULL;
+}
+
+pd_status *pd_file_set_move(pd_file_set *set, const char *from, const char *to) {
+  return add_file(set, from, to) ? NULL : pd_out_of_memory();
+}
+
+pd_status *pd_new_file_append(pd_new_file *file, pd_bytes bytes) {
+  for (size_t done = 0; done < bytes.size;) {
+    ssize_t count = write(file->descriptor, bytes.data + done, bytes.size - done);
+    if (count < 0 && errno != EINTR) return pd_file_error("write", file->to);
+    if (count > 0) done += (size_t)count;
+  }
+  file->size += bytes.size;
+  uint64_t ready = file->size / WRITEBACK_STEP * WRITEBACK_STEP;
+  if (ready > file->size_sent) {
+    // Only a hint: the sync reports what goes wrong.
+    sync_file_range(file->descriptor, (off_t)file->size_sent, (off_t)(ready - file->size_sent),
+                    SYNC_FILE_RANGE_WRITE);
+    file->size_sent = ready;
+  }
+  return NULL;
+}
+
+static pd_status *sync_file(pd_new_file *file) {
+  if (!file->is_new) PD_TRY(pd_file_open(file->from, &file->descriptor, &file->size));
+  const char *name = file->is_new ? file->to : file->from;
+  pd_status *status = fsync(file->descriptor) == 0 ? NULL : pd_file_error("write", name);
+  if (close(file->descriptor) != 0 && !status) status = pd_file_error("write", name);
+  file->descriptor = -1;
+  return status;
+}
+
+// Where there are hard links, the name never stands for nothing.
+static pd_status *put_in_place(pd_new_file *file) {
+  struct stat old;
+  if (pd_file_is_same(file->from, file->to)) return NULL;
+  if (lstat(file->to, &old) == 0 && !S_ISDIR(old.st_mode)) {
+    file->has_backup = link(file->to, file->backup) == 0 || rename(file->to, file->backup) == 0;
+    if (!file->has_backup) return pd_file_error("replace", file->to);
+  }
+  file->is_in_place = rename(file->from, file->to) == 0;
+  return file->is_in_place ? NULL : pd_file_error("rename a file to", file->to);
+}
+
+static void put_back(pd_new_file *file) {
+  if (file->is_in_place && rename(file->to, file->from) != 0 && file->is_new) unlink(file->to);
+  if (!file->has_backup) return;
+  if (rename(file->backup, file->to) == 0) {
+    unlink(file->backup);  // renaming a link onto its own file leaves both names
+  } else {
+    pd_log(PD_LOG_WARNING, "could not put back %s, which is kept as %s", file->to, file->backup);
+  }
+}
+
+pd_status *pd_file_set_commit(pd_file_set *set, pd_cancel *cancel) {
+  PD_LIST_EACH (link, &set->files) {
+    PD_TRY(sync_file(file_of(link)));
+    PD_TRY(pd_status_retain(pd_cancel_reason(cancel)));
+  }
+  pd_status *status = NULL;
+  for (pd_link *link = set->files.first; link && !status; link = link->next)
+    status = put_in_place(file_of(link));
+  if (!status) status = sync_directory(set->directory);
+  set->committed = !status;
+  for (pd_link *link = set->files.last; link; link = link->previous) {
+    if (status) {
+      put_back(file_of(link));
+    } else if (file_of(link)->has_backup) {
+      unlink(file_of(link)->backup);
+    }
+  }
+  return status;
+}

@@ -1,0 +1,120 @@
+#include "server/store/checkpoint/merge.h"
+
+#include <unistd.h>
+
+#include "common/base/alloc.h"
+#include "server/store/checkpoint/index.h"
+
+typedef struct shard {
+  char *path;
+  uint64_t size;
+} shard;
+
+typedef struct merge {
+  const pd_merge_spec *spec;
+  pd_index_builder index;
+  shard *shards;  // by their new numbers
+  size_t shard_count, shard_capacity;
+  pd_file_set *files;
+} merge;
+
+// The usual cause is that each task saved to a disk of its own.
+static pd_status *explain_missing(pd_status *status, pd_code code) {
+  if (pd_status_code(status) != PD_NOT_FOUND) return status;
+  pd_status *explained = pd_error(code,
+                                  "%s. One task merges what all have saved, so the checkpoint's directory "
+                                  "must be on shared storage, at the same path on every task",
+                                  pd_status_message(status));
+  pd_status_release(status);
+  return explained;
+}
+
+static pd_status *add_shard(merge *own, const char *prefix, int number, int count) {
+  if (!pd_reserve(&own->shards, &own->shard_capacity, own->shard_count + 1, sizeof(shard)))
+    return pd_out_of_memory();
+  shard *added = &own->shards[own->shard_count++];
+  added->path = pd_shard_path(prefix, number, count);
+  if (!added->path) return pd_out_of_memory();
+  int descriptor;
+  PD_TRY(explain_missing(pd_file_open(added->path, &descriptor, &added->size), PD_NOT_FOUND));
+  close(descriptor);
+  return NULL;
+}
+
+static pd_status *add_bundle(merge *own, const char *prefix, const pd_index *index) {
+  int first_shard = (int)own->shard_count;
+  for (int i = 0; i < index->shard_count; i++) PD_TRY(add_shard(own, prefix, i, index->shard_count));
+  for (size_t i = 1; i < index->table.count; i++) {
+    pd_index_entry entry;
+    PD_TRY(pd_index_decode(index, &index->table.records[i], &own->index.arena, &entry));
+    entry.shard += first_shard;
+    const shard *holder = &own->shards[entry.shard];
+    PD_TRY(pd_status_recode(pd_index_check_shard(&entry, holder->path, holder->size), PD_OUT_OF_RANGE,
+                            PD_DATA_LOSS));
+    PD_TRY(pd_index_add(&own->index, &entry));
+  }
+  return NULL;
+}
+
+static pd_status *read_inputs(merge *own) {
+  const pd_merge_spec *spec = own->spec;
+  size_t found = 0;
+  for (size_t i = 0; i < spec->count; i++) {
+    PD_TRY(pd_status_retain(pd_cancel_reason(spec->cancel)));
+    pd_index index = {0};
+    pd_status *status = pd_index_load(spec->prefixes[i], &index);
+    if (!status) {
+      found++;
+      status = add_bundle(own, spec->prefixes[i], &index);
+    } else if (pd_status_code(status) == PD_NOT_FOUND && spec->allow_missing &&
+               (found || i + 1 < spec->count)) {
+      pd_status_release(status);
+      status = NULL;
+    } else {
+      status = explain_missing(status, PD_INVALID_ARGUMENT);
+    }
+    pd_index_clear(&index);
+    if (status) return status;
+  }
+  PD_REQUIRE(found, "there are no checkpoints to merge");
+  return NULL;
+}
+
+static pd_status *write_output(merge *own) {
+  const char *destination = own->spec->destination;
+  int count = (int)own->shard_count;
+  PD_TRY(pd_file_set_new(destination, &own->files));
+  for (int i = 0; i < count; i++) {
+    char *path = pd_shard_path(destination, i, count);
+    pd_status *status = path ? pd_file_set_move(own->files, own->shards[i].path, path) : pd_out_of_memory();
+    pd_free(path);
+    if (status) return status;
+  }
+  PD_TRY(pd_index_write(&own->index, destination, count, own->files));
+  return pd_file_set_commit(own->files, own->spec->cancel);
+}
+
+// The merge has succeeded whatever happens here. The destination may be one of the inputs.
+static void remove_inputs(const pd_merge_spec *spec) {
+  char *merged = pd_index_path(spec->destination);
+  for (size_t i = 0; merged && i < spec->count; i++) {
+    char *index = pd_index_path(spec->prefixes[i]), *directory = pd_directory_of(spec->prefixes[i]);
+    if (index && !pd_file_is_same(index, merged)) unlink(index);
+    if (directory && spec->remove_directories) rmdir(directory);
+    pd_free(directory);
+    pd_free(index);
+  }
+  pd_free(merged);
+}
+
+pd_status *pd_bundle_merge(const pd_merge_spec *spec) {
+  merge own = {.spec = spec};
+  pd_status *status = read_inputs(&own);
+  if (!status) status = write_output(&own);
+  if (!status) remove_inputs(spec);
+  pd_file_set_free(own.files);
+  for (size_t i = 0; i < own.shard_count; i++) pd_free(own.shards[i].path);
+  pd_free(own.shards);
+  pd_index_builder_clear(&own.index);
+  return status;
+}

@@ -1,0 +1,251 @@
+#include "server/store/checkpoint/reader.h"
+
+#include <inttypes.h>
+
+#include "common/base/alloc.h"
+
+// A saved tensor or slice that holds some of what is wanted. No extent here is PD_WHOLE_AXIS.
+typedef struct source {
+  pd_index_entry entry;
+  pd_extent *box, *overlap;  // within the whole tensor: all that it holds, and the part that is wanted
+} source;
+
+typedef struct request {
+  pd_bundle_reader *reader;
+  pd_arena arena;
+  pd_index_entry whole;
+  pd_extent box[PD_MAX_RANK];  // what is wanted
+  source *sources;
+  size_t source_count;
+  pd_tensor *result;
+} request;
+
+pd_status *pd_bundle_open(pd_bundle_reader *reader, const char *prefix, pd_cancel *cancel, pd_pool *pool) {
+  *reader = (pd_bundle_reader){.stream = {.prefix = prefix, .cancel = cancel, .pool = pool}};
+  return pd_index_load(prefix, &reader->index);
+}
+
+void pd_bundle_close(pd_bundle_reader *reader) {
+  pd_shard_stream_close(&reader->stream);
+  pd_index_clear(&reader->index);
+}
+
+// ---- Finding the sources ----
+
+static pd_status *find_whole(const pd_index *index, pd_bytes name, pd_dtype dtype, const pd_slice *slice,
+                             pd_arena *arena, pd_index_entry *out_entry) {
+  const pd_record *record = name.size ? pd_sorted_table_find(&index->table, name) : NULL;
+  if (!record)
+    return pd_error(PD_NOT_FOUND, "Key %.*s not found in checkpoint %s", PD_BYTES_ARGS(name), index->path);
+  PD_TRY(pd_index_decode(index, record, arena, out_entry));
+  PD_REQUIRE(out_entry->dtype == (int)dtype, "%s has it as %s, not %s", index->path,
+             pd_dtype_name(out_entry->dtype), pd_dtype_name(dtype));
+  if (dtype == PD_RESOURCE) return pd_error(PD_UNIMPLEMENTED, "a checkpoint cannot hold resource handles");
+  PD_REQUIRE(!slice || pd_dims_equal(pd_shape_dims(&slice->whole), out_entry->shape),
+             "%s has it with shape %s, but the slice is of shape %s", index->path,
+             PD_DIMS_TEXT(out_entry->shape), PD_DIMS_TEXT(pd_shape_dims(&slice->whole)));
+  return NULL;
+}
+
+pd_status *pd_bundle_check(const pd_bundle_reader *reader, pd_bytes name, pd_dtype dtype,
+                           const pd_slice *slice) {
+  pd_arena arena = {0};
+  pd_index_entry entry;
+  pd_status *status = find_whole(&reader->index, name, dtype, slice, &arena, &entry);
+  pd_arena_clear(&arena);
+  return status;
+}
+
+// With no extents, the box is the whole.
+static void make_box(const pd_extent *extents, pd_dims whole, pd_extent *out_box) {
+  for (int i = 0; i < whole.rank; i++) {
+    pd_extent extent = extents ? extents[i] : (pd_extent){0, PD_WHOLE_AXIS};
+    out_box[i] = (pd_extent){extent.start, pd_extent_length(extent, whole.sizes[i])};
+  }
+}
+
+// Returns whether the boxes share an element.
+static bool intersect(const pd_extent *a, const pd_extent *b, int rank, pd_extent *out_overlap) {
+  for (int i = 0; i < rank; i++) {
+    int64_t start = PD_MAX(a[i].start, b[i].start);
+    int64_t end = PD_MIN(a[i].start + a[i].length, b[i].start + b[i].length);
+    if (end <= start) return false;
+    out_overlap[i] = (pd_extent){start, end - start};
+  }
+  return true;
+}
+
+static pd_status *find_slice(request *own, const pd_extent *extents, pd_index_entry *out_entry) {
+  const pd_index *index = &own->reader->index;
+  pd_bytes key;
+  PD_TRY(pd_slice_key(own->whole.key, extents, own->whole.shape.rank, &own->arena, &key));
+  const pd_record *record = pd_sorted_table_find(&index->table, key);
+  if (!record) return pd_error(PD_NOT_FOUND, "%s lists a slice that it does not have", index->path);
+  return pd_index_decode(index, record, &own->arena, out_entry);
+}
+
+// A string takes at least the byte of its length.
+static bool holds(const pd_index_entry *entry, int dtype, pd_dims dims) {
+  uint64_t count = (uint64_t)pd_dims_product(dims), size;
+  if (entry->slice_count || entry->dtype != dtype || !pd_dims_equal(entry->shape, dims)) return false;
+  if (dtype == PD_STRING) return entry->size >= count;
+  return !__builtin_mul_overflow(count, pd_dtype_size((pd_dtype)dtype), &size) && entry->size == size;
+}
+
+// `extents` is NULL for a tensor that was saved whole.
+static pd_status *consider_source(request *own, const pd_extent *extents) {
+  pd_dims whole = own->whole.shape;
+  size_t rank = (size_t)whole.rank;
+  pd_extent box[PD_MAX_RANK], overlap[PD_MAX_RANK];
+  make_box(extents, whole, box);
+  if (!intersect(box, own->box, whole.rank, overlap)) return NULL;
+  source *found = &own->sources[own->source_count++];
+  found->box = pd_arena_alloc(&own->arena, 2 * rank + 1, sizeof *box);
+  if (!found->box) return pd_out_of_memory();
+  found->overlap = mempcpy(found->box, box, rank * sizeof *box);
+  memcpy(found->overlap, overlap, rank * sizeof *box);
+  found->entry = own->whole;
+  if (extents) PD_TRY(find_slice(own, extents, &found->entry));
+  pd_shape shape;
+  pd_extents_shape(box, whole, &shape);
+  if (holds(&found->entry, own->whole.dtype, pd_shape_dims(&shape))) return NULL;
+  return pd_error(PD_DATA_LOSS, "%s is damaged: the tensor's type, shape and size disagree",
+                  own->reader->index.path);
+}
+
+// The sources must fill the result, each element once.
+static pd_status *check_cover(const request *own, int64_t wanted_count) {
+  int rank = own->whole.shape.rank;
+  const char *path = own->reader->index.path;
+  int64_t covered = 0;
+  for (size_t i = 0; i < own->source_count; i++) {
+    PD_TRY(pd_status_retain(pd_cancel_reason(own->reader->stream.cancel)));
+    pd_extent shared[PD_MAX_RANK];
+    for (size_t j = 0; j < i; j++) {
+      if (intersect(own->sources[i].overlap, own->sources[j].overlap, rank, shared))
+        return pd_error(PD_INTERNAL, "its slices in %s overlap", path);
+    }
+    int64_t count = 1;
+    for (int axis = 0; axis < rank; axis++) count *= own->sources[i].overlap[axis].length;
+    covered += count;
+  }
+  PD_REQUIRE(covered == wanted_count, "its slices in %s have only %" PRId64 " of the %" PRId64 " elements",
+             path, covered, wanted_count);
+  return NULL;
+}
+
+static pd_status *find_sources(request *own) {
+  const pd_index_entry *whole = &own->whole;
+  own->sources = pd_arena_alloc(&own->arena, PD_MAX(whole->slice_count, 1), sizeof *own->sources);
+  if (!own->sources) return pd_out_of_memory();
+  if (!whole->slice_count) return consider_source(own, NULL);
+  for (size_t i = 0; i < whole->slice_count; i++)
+    PD_TRY(consider_source(own, whole->slices + i * (size_t)whole->shape.rank));
+  return NULL;
+}
+
+// ---- Reading a source ----
+
+// The elements of one source, in order.
+typedef struct cursor {
+  pd_shard_stream *stream;
+  pd_dtype dtype;
+  int64_t position;
+  uint64_t *lengths;  // of all its strings
+} cursor;
+
+static pd_status *read_lengths(cursor *from, int64_t count) {
+  from->lengths = pd_calloc((size_t)count, sizeof *from->lengths);
+  if (!from->lengths) return pd_out_of_memory();
+  for (int64_t i = 0; i < count; i++) PD_TRY(pd_shard_stream_read_length(from->stream, &from->lengths[i]));
+  uint32_t checksum = from->stream->checksum, stored;
+  PD_TRY(pd_shard_stream_read(from->stream, &stored, sizeof stored));
+  return pd_shard_stream_check(from->stream, checksum, stored);
+}
+
+// With `out_elements` NULL they are passed over.
+static pd_status *read_elements(cursor *from, void *out_elements, int64_t count) {
+  int64_t first = from->position;
+  from->position += count;
+  if (from->dtype != PD_STRING)
+    return pd_shard_stream_read(from->stream, out_elements, (uint64_t)count * pd_dtype_size(from->dtype));
+  pd_blob **blobs = out_elements;
+  for (int64_t i = 0; i < count; i++) {
+    uint64_t length = from->lengths[first + i];
+    if (!length) continue;
+    if (blobs) blobs[i] = pd_blob_new((pd_bytes){NULL, length});
+    if (blobs && !blobs[i]) return pd_out_of_memory();
+    PD_TRY(pd_shard_stream_read(from->stream, blobs ? blobs[i]->bytes : NULL, length));
+  }
+  return NULL;
+}
+
+// The row-major place in `box` of the element at `point` in the whole.
+static int64_t place_in(const pd_extent *box, const int64_t *point, int rank) {
+  int64_t place = 0;
+  for (int i = 0; i < rank; i++) place = place * box[i].length + point[i] - box[i].start;
+  return place;
+}
+
+// Reads the overlap in runs that are contiguous both in the source and in the result.
+static pd_status *read_overlap(request *own, const source *saved, cursor *from) {
+  const pd_extent *overlap = saved->overlap;
+  int rank = own->whole.shape.rank, outer_rank = rank;
+  int64_t run = 1, point[PD_MAX_RANK];
+  while (outer_rank > 0) {
+    int64_t length = overlap[--outer_rank].length;
+    run *= length;
+    if (length != saved->box[outer_rank].length || length != own->box[outer_rank].length) break;
+  }
+  for (int i = 0; i < rank; i++) point[i] = overlap[i].start;
+  for (int axis = 0; axis >= 0;) {
+    PD_TRY(read_elements(from, NULL, place_in(saved->box, point, rank) - from->position));
+    PD_TRY(read_elements(from, pd_tensor_at(own->result, place_in(own->box, point, rank)), run));
+    for (axis = outer_rank - 1; axis >= 0 && ++point[axis] == overlap[axis].start + overlap[axis].length;
+         axis--) {
+      point[axis] = overlap[axis].start;
+    }
+  }
+  return NULL;
+}
+
+static pd_status *read_source(request *own, const source *saved) {
+  cursor from = {.stream = &own->reader->stream, .dtype = own->result->dtype};
+  PD_TRY(pd_shard_stream_begin(from.stream, &saved->entry, own->reader->index.shard_count));
+  int64_t count = pd_dims_product(saved->entry.shape);
+  pd_status *status = from.dtype == PD_STRING ? read_lengths(&from, count) : NULL;
+  if (!status) status = read_overlap(own, saved, &from);
+  if (!status) status = read_elements(&from, NULL, count - from.position);
+  pd_free(from.lengths);
+  return status ? status : pd_shard_stream_check(from.stream, from.stream->checksum, saved->entry.checksum);
+}
+
+static pd_status *serve(request *own, pd_bytes name, pd_dtype dtype, const pd_slice *slice) {
+  PD_TRY(find_whole(&own->reader->index, name, dtype, slice, &own->arena, &own->whole));
+  make_box(slice ? slice->extents : NULL, own->whole.shape, own->box);
+  pd_shape shape;
+  pd_extents_shape(own->box, own->whole.shape, &shape);
+  PD_TRY(find_sources(own));
+  PD_TRY(check_cover(own, pd_dims_product(pd_shape_dims(&shape))));
+  PD_TRY(pd_tensor_new(dtype, pd_shape_dims(&shape), &own->result));
+  for (size_t i = 0; i < own->source_count; i++) PD_TRY(read_source(own, &own->sources[i]));
+  if (dtype == PD_BOOL) {
+    // Kernels rely on a bool being 0 or 1.
+    uint8_t *bytes = own->result->data;
+    for (int64_t i = 0, count = own->result->count; i < count; i++) bytes[i] = bytes[i] != 0;
+  }
+  return NULL;
+}
+
+pd_status *pd_bundle_read(pd_bundle_reader *reader, pd_bytes name, pd_dtype dtype, const pd_slice *slice,
+                          pd_tensor **out_tensor) {
+  request own = {.reader = reader};
+  pd_status *status = serve(&own, name, dtype, slice);
+  pd_arena_clear(&own.arena);
+  if (status) {
+    pd_tensor_release(own.result);
+    return status;
+  }
+  *out_tensor = own.result;
+  return NULL;
+}
