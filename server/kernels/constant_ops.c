@@ -1,6 +1,7 @@
 // Tensors that come from attrs, or from one repeated value.
 #include "common/tensor/codec.h"
-#include "server/kernels/support.h"
+#include "server/kernels/array/array.h"
+#include "server/kernels/cast.h"
 
 // An initialiser that repeats one value is as large as its table. From this size on it is expanded when it
 // runs, so that the variable can have it and the graph does not hold a second copy.
@@ -49,12 +50,6 @@ static pd_status *placeholder(pd_context *context) {
                     PD_DIMS_TEXT(pd_attr_shape(pd_attrs_of(context), "shape")));
 }
 
-static void fill_range(void *job, int64_t begin, int64_t end) {
-  const pd_context *context = job;
-  const pd_tensor *output = context->outputs[0];
-  pd_elements_fill(output->dtype, pd_tensor_at(output, begin), context->inputs[1]->data, end - begin);
-}
-
 // For old graphs, TensorFlow also takes a scalar as dims and a vector of one as the value.
 static pd_status *fill(pd_context *context) {
   const pd_tensor *dims = context->inputs[0], *value = context->inputs[1];
@@ -64,16 +59,40 @@ static pd_status *fill(pd_context *context) {
   } else {
     pd_shape_add(&shape, pd_tensor_int(dims, 0));
   }
-  if (value->rank != 1 || value->count != 1) PD_TRY(pd_input_check_rank(context, 1, 0));
-  PD_TRY(pd_output_new(context, 0, pd_shape_dims(&shape)));
-  pd_parallel_for(context->pool, context->outputs[0]->count, pd_dtype_size(value->dtype), fill_range,
-                  context);
-  return NULL;
+  PD_TRY(pd_input_check_single(context, 1));
+  return pd_output_filled(context, 0, pd_shape_dims(&shape), value->data);
+}
+
+// Zeros even without `init`: memory that is used again holds other tensors' values.
+static pd_status *empty(pd_context *context) {
+  pd_shape shape;
+  PD_TRY(pd_input_shape(context, 0, &shape));
+  return pd_output_filled(context, 0, pd_shape_dims(&shape), NULL);
 }
 
 static pd_status *zeros_shaped_as(pd_context *context, const pd_tensor *model) {
-  if (!context->may_block && pd_tensor_bytes(model) > PD_MIB) return pd_would_block();
-  return pd_output_zeros(context, 0, pd_tensor_dims(model));
+  return pd_output_filled(context, 0, pd_tensor_dims(model), NULL);
+}
+
+static pd_status *ones_shaped_as(pd_context *context, const pd_tensor *model) {
+  double _Complex one;  // room for any type
+  pd_cast_elements(model->dtype, &one, PD_INT32, &(int32_t){1}, 1);
+  return pd_output_filled(context, 0, pd_tensor_dims(model), &one);
+}
+
+static pd_status *ones_like(pd_context *context) {
+  return pd_input_borrow(context, 0, ones_shaped_as);
+}
+
+// Nothing changes a tensor that is shared, so a copy cannot be told from its source.
+static pd_status *same_value(pd_context *context) {
+  pd_output_forward(context, 0, 0);
+  return NULL;
+}
+
+static pd_status *guarantee_const(pd_context *context) {
+  PD_REQUIRE(context->inputs[0]->dtype != PD_RESOURCE, "input cannot be the handle of a resource");
+  return same_value(context);
 }
 
 static pd_status *zeros_like(pd_context *context) {
@@ -90,5 +109,10 @@ static const pd_op_def ops[] = {
     PD_OP("Fill", "dims:index_type value:T -> output:T", "T:type index_type:type{index}=int32",
           .compute = fill),
     PD_OP("ZerosLike", "x:~T -> y:T", "T:type", .compute = zeros_like),
+    PD_OP("OnesLike", "x:~T -> y:T", "T:type{number,bool}", .compute = ones_like),
+    PD_OP("Empty", "shape:int32 -> output:dtype", "dtype:type init:bool=false", .compute = empty),
+    PD_OP("DeepCopy", "x:T -> y:T", "T:type", .compute = same_value, .flags = PD_OP_CHEAP),
+    PD_OP("GuaranteeConst", "input:T -> output:T", "T:type", .compute = guarantee_const,
+          .flags = PD_OP_CHEAP),
 };
 PD_OP_FAMILY(constant, ops);

@@ -116,3 +116,19 @@ pd_status *pd_update_variables(pd_context *context, const pd_update_spec *spec) 
   if (!status && context->kernel->output_count) pd_output_forward(context, 0, 0);
   return status;
 }
+
+pd_status *pd_change_variable(pd_context *context, pd_dtype dtype, pd_change_fn *change) {
+  pd_update update = {.step = context->step, .count = 1};
+  PD_TRY(pd_input_variable(context, 0, dtype, &update.variables[0]));
+  pd_status *status = pd_update_lock(&update, context->may_block);
+  if (!status) {
+    status = pd_variable_check_initialized(update.variables[0]);
+    if (!status) status = change(context, &update);
+    pd_update_unlock(&update);
+  }
+  pd_resource_release(update.variables[0]);
+  const pd_kernel *kernel = context->kernel;
+  if (!status && kernel->output_count && kernel->outputs[0].passing == PD_PASS_REF)
+    pd_output_forward(context, 0, 0);
+  return status;
+}

@@ -17,6 +17,11 @@ typedef struct pd_update_spec {
 
 PD_MUST_USE pd_status *pd_update_variables(pd_context *context, const pd_update_spec *spec);
 
+// For an update of another form. Calls `change` with the variable of input 0, which is locked, initialised
+// and of `dtype`. That checks its inputs, calls pd_update_open and writes.
+typedef pd_status *pd_change_fn(pd_context *context, pd_update *update);
+PD_MUST_USE pd_status *pd_change_variable(pd_context *context, pd_dtype dtype, pd_change_fn *change);
+
 // A pd_span_fn, and its context, for `table = op(table, operand)`. Without an op it assigns.
 typedef struct pd_combination {
   const pd_binary_op *op;

@@ -173,7 +173,6 @@ static pd_status *assign_combined(pd_context *context) {
 }
 
 static pd_status *count_up_locked(pd_context *context, pd_update *update) {
-  PD_TRY(pd_variable_check_initialized(update->variables[0]));
   pd_tensor *before = update->variables[0]->value, *after;
   PD_REQUIRE(before->rank == 0, "the variable must be a scalar, but has shape %s", PD_SHAPE_TEXT(before));
   int64_t limit = pd_attr_int(pd_attrs_of(context), "limit"), next = pd_tensor_int(before, 0) + 1;
@@ -186,15 +185,7 @@ static pd_status *count_up_locked(pd_context *context, pd_update *update) {
 }
 
 static pd_status *count_up_to(pd_context *context) {
-  pd_update update = {.step = context->step, .count = 1};
-  PD_TRY(pd_input_variable(context, 0, context->kernel->outputs[0].dtype, &update.variables[0]));
-  pd_status *status = pd_update_lock(&update, context->may_block);
-  if (!status) {
-    status = count_up_locked(context, &update);
-    pd_update_unlock(&update);
-  }
-  pd_resource_release(update.variables[0]);
-  return status;
+  return pd_change_variable(context, context->kernel->outputs[0].dtype, count_up_locked);
 }
 
 #define NAMED "dtype:type shape:shape container:string='' shared_name:string=''"

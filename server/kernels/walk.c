@@ -71,6 +71,10 @@ void pd_copy_strided(pd_dtype dtype, void *to, int64_t to_stride, const void *fr
       pd_elements_copy(dtype, (char *)to + i * to_stride * size, (const char *)from + i * from_stride * size,
                        1);
     }
+  } else if (size == 1) {
+    copy_each(1, to, to_stride, from, from_stride, count);
+  } else if (size == 2) {
+    copy_each(2, to, to_stride, from, from_stride, count);
   } else if (size == 4) {
     copy_each(4, to, to_stride, from, from_stride, count);
   } else if (size == 8) {
@@ -93,6 +97,22 @@ static void gather_run(void *context, const pd_walk_run *run) {
 
 void pd_walk_gather(const pd_walk *walk, pd_pool *pool, pd_tensor *to, const pd_tensor *from) {
   pd_walk_all(walk, pool, 2 * pd_dtype_size(to->dtype), gather_run, &(gather_job){to, from});
+}
+
+static void copy_run(void *context, const pd_walk_run *run) {
+  const gather_job *job = context;
+  pd_copy_strided(job->to->dtype, pd_tensor_at(job->to, run->offsets[1]), run->strides[1],
+                  pd_tensor_at(job->from, run->offsets[0]), run->strides[0], run->count);
+}
+
+void pd_walk_copy(const pd_walk *walk, pd_pool *pool, pd_tensor *to, const pd_tensor *from) {
+  pd_walk_all(walk, pool, 2 * pd_dtype_size(to->dtype), copy_run, &(gather_job){to, from});
+}
+
+void pd_copy_tensor(pd_pool *pool, pd_tensor *to, const pd_tensor *from) {
+  pd_walk walk = {0};
+  pd_walk_add_axis(&walk, from->count, (int64_t[PD_WALK_OPERANDS]){1});
+  pd_walk_gather(&walk, pool, to, from);
 }
 
 pd_status *pd_broadcast(const pd_dims *operands, int count, pd_shape *out_shape, pd_walk *out_walk) {

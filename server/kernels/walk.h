@@ -35,6 +35,12 @@ void pd_walk_all(const pd_walk *walk, pd_pool *pool, size_t element_bytes, pd_wa
 // Fills `to`, in order, from operand 0 of the walk over `from`.
 void pd_walk_gather(const pd_walk *walk, pd_pool *pool, pd_tensor *to, const pd_tensor *from);
 
+// Copies from operand 0 of the walk over `from` to operand 1 over `to`, in which no element comes twice.
+void pd_walk_copy(const pd_walk *walk, pd_pool *pool, pd_tensor *to, const pd_tensor *from);
+
+// Copies all elements to a tensor with as many.
+void pd_copy_tensor(pd_pool *pool, pd_tensor *to, const pd_tensor *from);
+
 // The shape that the operands broadcast to, as in NumPy, and the walk over it.
 PD_MUST_USE pd_status *pd_broadcast(const pd_dims *operands, int count, pd_shape *out_shape,
                                     pd_walk *out_walk);

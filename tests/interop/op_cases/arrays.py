@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import tensorflow as tf
 
@@ -5,6 +7,7 @@ from harness.differential import SHAPES, Case, Var, cases
 
 
 @cases("Identity", "Snapshot", "StopGradient", "PreventGradient", "Shape", "Size", "ZerosLike")
+@cases("Rank", "OnesLike", "DeepCopy", "GuaranteeConst")
 def one_input(op):
     for dtype in op.types():
         yield Case(op.values(dtype, (2, 3)))
@@ -62,47 +65,111 @@ def reshapes(op):
     yield Case([1.0], np.int32([]))
 
 
-@cases("Pack")
-def packs(op):
-    for dtype in op.types():
-        yield Case(tuple(op.values(dtype, (2, 3)) for _ in range(3)), axis=1)
+@cases("Empty")
+def empties(op):
+    for dtype in op.types("dtype"):
+        yield Case([2, 3], dtype=dtype, init=True)
+    yield Case([2, 0], dtype=tf.float32)
+    for shape in (np.int32([]), [-1], [[1]], 3):
+        yield Case(shape, dtype=tf.float32, init=True)
+
+
+@cases("ShapeN")
+def several_shapes(op):
+    for out_type in (tf.int32, tf.int64):
+        yield Case(tuple(op.values(tf.string, shape) for shape in SHAPES), out_type=out_type)
+
+
+@cases("ExpandDims")
+def expansions(op):
     for shape in SHAPES:
-        for axis in (0, -1, 2):
-            yield Case((op.values(tf.float32, shape), op.values(tf.float32, shape)), axis=axis)
-    yield Case(([1.0],))
-    yield Case(([1.0], [1.0, 2.0]))
+        yield Case(op.values(tf.string, shape), -1)
+    for dim in (0, 2, np.int64(-3), [1], [[1]], 3, -4, [0, 1], np.int32([])):
+        yield Case(op.values(tf.float32, (2, 3)), dim)
 
 
-@cases("ConcatV2")
-def concatenations(op):
+@cases("Squeeze")
+def squeezes(op):
+    for shape in SHAPES:
+        yield Case(op.values(tf.string, shape))
+    for axes in ([0], [-1, 2], [2, 2, -2], [1], [4], [-5]):
+        yield Case(op.values(tf.float32, (1, 3, 1, 1)), squeeze_dims=axes)
+
+
+@cases("EnsureShape")
+def ensured_shapes(op):
+    for shape in (None, [2, 3], [None, 3], [2], [3, None], []):
+        yield Case(op.values(tf.float32, (2, 3)), shape=shape)
+
+
+@cases("Bitcast")
+def bitcasts(op):
     for dtype in op.types():
-        yield Case(tuple(op.values(dtype, (2, width, 2)) for width in (3, 0, 1)), 1)
-    for axis in (0, -1, np.int64(1), 2, -3):
-        yield Case((op.values(tf.float32, (2, 2)), op.values(tf.float32, (2, 3))), axis)
-    yield Case((1.0, 2.0), 0)
-    yield Case(([1.0], [[2.0]]), 0)
+        yield Case(op.values(dtype, (3, 2)), type=tf.uint8)
+        yield Case(op.values(tf.uint8, (3, dtype.size), 0, 60), type=dtype)
+    for shape in SHAPES:
+        yield Case(op.values(tf.float32, shape), type=tf.int32)
+        yield Case(op.values(tf.float32, shape), type=tf.int64)
+    yield Case(["a"], type=tf.int64)
+    yield Case([1], type=tf.string)
 
 
-def random_subscript(op):
-    entries = int(op.random.integers(5))
-    masks = {name: int(op.random.integers(1 << entries) & op.random.integers(1 << entries))
-             for name in ("begin_mask", "end_mask", "new_axis_mask", "shrink_axis_mask")}  # fmt: skip
-    masks["ellipsis_mask"] = (1 << int(op.random.integers(6))) % (1 << entries)
-    bounds = op.random.integers(-6, 7, (2, entries))
-    return (*bounds, op.random.choice([1, 1, 1, 2, -1, -3], entries)), masks
+@cases("BroadcastArgs", "BroadcastGradientArgs")
+def broadcast_shapes(op):
+    shapes = [[], [1], [3], [0], [1, 1], [2, 1], [1, 3], [2, 3], [4, 1, 1]]
+    for first, second in itertools.product(shapes, shapes):
+        yield Case(np.int32(first), np.int32(second))
+    yield Case(np.int64([1 << 40, 1]), np.int64([5]))
+    yield Case([[1]], [1])
+    yield Case([1], 1)
 
 
-@cases("StridedSlice")
-def strided_slices(op):
-    for dtype in op.types():
-        yield Case(op.values(dtype, (4, 5)), [3, 1], [0, 5], [-2, 2])
-    tensor = op.values(tf.float32, (4, 5, 3))
-    for _ in range(150):
-        subscript, masks = random_subscript(op)
-        yield Case(tensor, *subscript, **masks)
-    yield Case(tensor, [0], [1], [0])
-    yield Case(tensor, [0, 0], [1], [1])
-    yield Case(tensor, [0, 0], [1, 1], [1, 1], ellipsis_mask=3)
+@cases("Range")
+def ranges(op):
+    for dtype in op.types("Tidx"):
+        for bounds in ((0, 5, 1), (3, 18, 4), (5, -4, -3), (2, 2, 1), (0, 5, 0), (0, 5, -1), (5, 0, 1)):
+            yield Case(*np.array(bounds, dtype.as_numpy_dtype))
+        if dtype.is_floating:
+            for bounds in (
+                (0, 1, 0.1),
+                (-3.3, 70, 0.07),
+                (0, np.inf, 1),
+                (np.nan, 1, 1),
+                (0, 1, np.nan),
+                (0, 1, np.inf),
+            ):
+                yield Case(*np.array(bounds, dtype.as_numpy_dtype), tolerance=0 if dtype.size == 2 else 0.1)
+    yield Case(0, 700_001, 1)
+    yield Case(0.0, 70_000.0, 0.1, tolerance=0)
+    yield Case(*np.int64([1 << 60, (1 << 60) + 9, 2]))
+    yield Case([0], [4], [1])
+    yield Case([0, 1], 4, 1)
+    yield Case(*np.int64([-(1 << 63), (1 << 63) - 1, 1]), refused_with="INVALID_ARGUMENT")
+
+
+@cases("LinSpace")
+def lin_spaces(op):
+    for dtype in (np.float32, np.float64):
+        for num in (1, 2, np.int64(37), 0, -1, [3]):
+            yield Case(dtype(-1.3), dtype(7.1), num, tolerance=0.1)
+    yield Case(np.nan, 1.0, 3)
+    yield Case([0.0], 1.0, 3)
+
+
+@cases("InvertPermutation")
+def inverse_permutations(op):
+    for x in (op.random.permutation(37), [2, 0, 1], np.int32([]), [0, 0], [0, 2], [-1, 0], [[0]], 0):
+        yield Case(x)
+
+
+@cases("UnravelIndex")
+def unravelled_indices(op):
+    yield Case(op.random.integers(1 << 40, size=9), np.int64([1 << 20, 1 << 10, 1 << 10]))
+    for indices in (7, [0, 23, 11], [24], np.int32([]), [[1]]):
+        yield Case(indices, [2, 3, 4])
+    for dims in ([2, 0], [-2, -3], [[6]], 6, [1 << 20, 1 << 20]):
+        yield Case([1], dims)
+    yield Case([-1], [2, 3], refused_with="INVALID_ARGUMENT")
 
 
 @cases("Unique")
