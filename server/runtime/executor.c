@@ -3,6 +3,7 @@
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "server/runtime/dataflow.h"
+#include "server/runtime/function.h"
 #include "server/runtime/runtime.h"
 #include "server/store/variable.h"
 
@@ -10,9 +11,11 @@
 #define EXPENSIVE (80 * PD_MICROSECOND)
 // A node that used to be cheap may not be with an input of this size.
 #define LARGE_INPUT (512 * PD_KIB)
-// How long a thread drives one run before the rest goes to the back of the pool's queue.
+// How long a thread drives one run, and those inside it, before the rest goes to the back of the pool's
+// queue.
 #define DRIVING_SLICE (2 * PD_MILLISECOND)
 #define NODE_OVERHEAD ((int64_t)20)
+#define RUN_OVERHEAD ((int64_t)200)
 enum {
   MEASURE_EVERY = 64,  // runs, for cheap nodes: reading the clock twice costs as much as they do
   MAX_NESTING = 8,     // of runs driven from inside another's kernel, on one stack
@@ -48,6 +51,12 @@ struct run {
 
 static flight inbox_end;
 static _Thread_local int nesting;
+static _Thread_local int64_t slice_left;
+
+// Ends with `nesting--`. Nested runs share one slice, so calls and loops cannot hold a thread for longer.
+static void nest(void) {
+  if (nesting++ == 0) slice_left = DRIVING_SLICE;
+}
 
 // ---- One node ----
 
@@ -91,6 +100,7 @@ static void record_time(run *own, pd_node *node, int64_t start, int64_t end, boo
 
 static void fail(run *own, const pd_node *node, pd_status *status) {
   own->failed = true;
+  if (own->options.plan->function) status = pd_function_blame(status, own->options.plan->function);
   pd_step_fail(own->options.step, pd_status_at_node(status, node->name));
 }
 
@@ -145,7 +155,9 @@ static bool fly(flight *out) {
 static void fly_on_pool(pd_task *task) {
   flight *out = PD_CONTAINER_OF(task, flight, task);
   run *own = out->run;
+  nest();
   if (fly(out)) drive(own, true);
+  nesting--;
 }
 
 // Copies the run's context, which is set up for the node. Fails the run if there is no memory.
@@ -289,9 +301,9 @@ static void drive(run *own, bool on_pool) {
     pd_pool_submit(own->context.pool, &own->resume, resume_on_pool);
     return;
   }
-  nesting++;
-  int64_t slice = DRIVING_SLICE;
-  for (flight *kept; (kept = drive_until_idle(own, &slice, on_pool)) && fly(kept);) {
+  nest();
+  slice_left -= RUN_OVERHEAD;
+  for (flight *kept; (kept = drive_until_idle(own, &slice_left, on_pool)) && fly(kept);) {
   }
   nesting--;
 }

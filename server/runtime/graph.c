@@ -1,15 +1,19 @@
 #include "server/runtime/graph.h"
 
 #include "common/base/text.h"
-#include "server/runtime/session.h"
+#include "server/runtime/function.h"
+#include "server/runtime/runtime.h"
 
 // Real partitions have up to some hundred thousand.
 enum { MAX_NODES = 1 << 23 };
 
-static pd_status *blame(pd_status *status, const pd_graph_node *node) {
+pd_status *pd_blame_node(pd_status *status, const Tensorflow__NodeDef *def) {
   if (!status) return NULL;
-  return pd_status_at_node(pd_status_prefix(status, "node '%.200s' (%.100s)", node->def->name, node->def->op),
-                           node->def->name);
+  return pd_status_at_node(pd_status_prefix(status, "node '%.200s' (%.100s)", def->name, def->op), def->name);
+}
+
+static pd_status *blame(pd_status *status, const pd_graph_node *node) {
+  return pd_blame_node(status, node->def);
 }
 
 // ---- Nodes and edges ----
@@ -22,14 +26,18 @@ static pd_graph_node *find_node(const pd_graph *graph, pd_bytes name) {
   return NULL;
 }
 
-static pd_status *add_node(pd_graph *graph, pd_session *session, pd_graph_node *node) {
+static pd_status *add_node(pd_graph *graph, pd_compiler *compiler, bool in_function, pd_graph_node *node) {
   pd_bytes name = pd_bytes_of(node->def->name);
   PD_REQUIRE(name.size, "a node needs a name");
   PD_REQUIRE(!find_node(graph, name), "two nodes have this name");
   pd_table_insert(&graph->nodes_by_name, &node->entry, pd_hash(name, 0));
   int device;
-  PD_TRY(pd_session_find_device(session, pd_bytes_of(node->def->device), &device));
-  return pd_kernel_get(session, node->def, device, &node->kernel);
+  PD_TRY(pd_session_find_device(compiler->session, pd_bytes_of(node->def->device), &device));
+  const Tensorflow__NodeDef *def = node->def;
+  if (pd_compiler_called_by_name(compiler, def))
+    PD_TRY(pd_function_spell_out_call(compiler, device, &graph->arena, &def));
+  return pd_kernel_get_with(&(pd_kernel_setup){compiler->session, def->name, compiler, in_function}, def,
+                            device, &node->kernel);
 }
 
 // Reads "node", "node:1" or "^node".
@@ -175,7 +183,8 @@ static pd_status *check_frames_agree(const pd_graph_node *node) {
   return NULL;
 }
 
-pd_status *pd_graph_build(pd_session *session, const Tensorflow__GraphDef *def, pd_graph *out_graph) {
+pd_status *pd_graph_build(pd_compiler *compiler, const Tensorflow__GraphDef *def, bool in_function,
+                          pd_graph *out_graph) {
   pd_graph *graph = out_graph;
   *graph = (pd_graph){0};
   if (def->n_node > MAX_NODES) {
@@ -189,7 +198,7 @@ pd_status *pd_graph_build(pd_session *session, const Tensorflow__GraphDef *def, 
   uint32_t count = graph->node_count = (uint32_t)def->n_node;
   for (uint32_t i = 0; i < count; i++) {
     graph->nodes[i].def = def->node[i];
-    PD_TRY(blame(add_node(graph, session, &graph->nodes[i]), &graph->nodes[i]));
+    PD_TRY(blame(add_node(graph, compiler, in_function, &graph->nodes[i]), &graph->nodes[i]));
   }
   // Backwards, which leaves each list of out-edges in the order of the GraphDef.
   for (uint32_t i = count; i-- > 0;) PD_TRY(blame(connect_node(graph, &graph->nodes[i]), &graph->nodes[i]));

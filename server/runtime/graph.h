@@ -47,9 +47,12 @@ typedef struct pd_graph {
 } pd_graph;
 
 // The graph borrows from `def`. Clear it also after an error.
-PD_MUST_USE pd_status *pd_graph_build(pd_session *session, const Tensorflow__GraphDef *def,
-                                      pd_graph *out_graph);
+PD_MUST_USE pd_status *pd_graph_build(pd_compiler *compiler, const Tensorflow__GraphDef *def,
+                                      bool in_function, pd_graph *out_graph);
 void pd_graph_clear(pd_graph *graph);
+
+// Consumes `status`, and returns it with the node's name and op. Accepts NULL.
+PD_MUST_USE pd_status *pd_blame_node(pd_status *status, const Tensorflow__NodeDef *def);
 
 static inline pd_op_role pd_graph_role(const pd_graph_node *node) {
   return node->kernel->op->def->role;

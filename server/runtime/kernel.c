@@ -8,30 +8,21 @@
 #include "server/runtime/kernel_cache.h"
 #include "server/runtime/runtime.h"
 
-// Each input and output takes a slot in every step, so a short request must not be able to ask for any
-// number.
-enum { MAX_PORTS = 1 << 20 };
-
-static int64_t arg_length(const pd_kernel *kernel, const pd_arg_decl *arg) {
-  if (arg->count_attr >= 0) return kernel->attrs.values[arg->count_attr].items[0].number;
-  return arg->type_attr >= 0 ? (int64_t)kernel->attrs.values[arg->type_attr].count : 1;
-}
-
 static pd_status *lay_out_ports(pd_kernel *kernel, const pd_arg_decls *decls, const pd_port **out_ports,
                                 uint32_t *out_count) {
   int64_t total = 0;
   for (size_t i = 0; i < decls->count; i++) {
-    int64_t length = arg_length(kernel, &decls->args[i]);
-    PD_REQUIRE(length >= 0 && length <= MAX_PORTS - total,
+    int64_t length = pd_arg_length(&kernel->attrs, &decls->args[i]);
+    PD_REQUIRE(length >= 0 && length <= PD_MAX_PORTS - total,
                "'%s' cannot have %" PRId64 " tensors; the limit is %d", decls->args[i].name, length,
-               MAX_PORTS);
+               PD_MAX_PORTS);
     total += length;
   }
   pd_port *ports = pd_arena_alloc(&kernel->arena, (size_t)total, sizeof *ports), *port = ports;
   if (!ports) return pd_out_of_memory();
   for (const pd_arg_decl *arg = decls->args; arg < decls->args + decls->count; arg++) {
     const pd_attr_value *types = arg->type_attr >= 0 ? &kernel->attrs.values[arg->type_attr] : NULL;
-    for (int64_t i = 0, length = arg_length(kernel, arg); i < length; i++) {
+    for (int64_t i = 0, length = pd_arg_length(&kernel->attrs, arg); i < length; i++) {
       int64_t dtype = types ? types->items[arg->count_attr >= 0 ? 0 : i].number : arg->dtype;
       *port++ = (pd_port){(uint8_t)dtype, (uint8_t)arg->passing};
     }
@@ -43,7 +34,7 @@ static pd_status *lay_out_ports(pd_kernel *kernel, const pd_arg_decls *decls, co
 
 const char *pd_kernel_input_name(const pd_kernel *kernel, uint32_t input) {
   const pd_arg_decl *arg = kernel->op->inputs.args;
-  for (int64_t before = 0; (before += arg_length(kernel, arg)) <= input;) arg++;
+  for (int64_t before = 0; (before += pd_arg_length(&kernel->attrs, arg)) <= input;) arg++;
   return arg->name;
 }
 
@@ -92,31 +83,36 @@ static pd_status *finish_making(pd_kernel *kernel, const pd_kernel_setup *setup)
 }
 
 // Gives a new reference to `draft`, finished, or to its equal from the cache.
-static pd_status *find_or_finish(pd_kernel *draft, pd_session *session, const Tensorflow__NodeDef *node,
-                                 pd_kernel **out_kernel) {
+static pd_status *find_or_finish(pd_kernel *draft, const pd_kernel_setup *setup,
+                                 const Tensorflow__NodeDef *node, pd_kernel **out_kernel) {
   unsigned flags = draft->op->def->flags;
   PD_TRY(pd_attrs_resolve(&draft->attrs, node->attr, node->n_attr, &draft->arena));
-  pd_kernel_setup setup = {session, node->name};
-  if (flags & PD_OP_UNSHARED) {
-    PD_TRY(finish_making(draft, &setup));
+  bool stateful = flags & PD_OP_STATEFUL;
+  if (flags & PD_OP_UNSHARED || (stateful && setup->in_function)) {
+    PD_TRY(finish_making(draft, setup));
     atomic_fetch_add(&draft->refs, 1);
     *out_kernel = draft;
     return NULL;
   }
-  bool stateful = flags & PD_OP_STATEFUL;
+  pd_session *session = setup->session;
   pd_kernel_cache *cache = stateful ? &session->stateful_kernels : &session->runtime->stateless_kernels;
   compute_key(draft, stateful ? node->name : "");
   *out_kernel = pd_kernel_cache_find(cache, draft->key);
   if (*out_kernel) return NULL;
-  PD_TRY(finish_making(draft, &setup));
+  PD_TRY(finish_making(draft, setup));
   return pd_kernel_cache_add(cache, draft, out_kernel);
 }
 
 pd_status *pd_kernel_get(pd_session *session, const Tensorflow__NodeDef *node, int device,
                          pd_kernel **out_kernel) {
-  const pd_op *op = pd_op_find(&session->runtime->ops, node->op);
-  if (!op)
-    return pd_error(PD_NOT_FOUND, "Op type not registered '%s': this paramd has no kernel for it", node->op);
+  return pd_kernel_get_with(&(pd_kernel_setup){.session = session, .node_name = node->name}, node, device,
+                            out_kernel);
+}
+
+pd_status *pd_kernel_get_with(const pd_kernel_setup *setup, const Tensorflow__NodeDef *node, int device,
+                              pd_kernel **out_kernel) {
+  const pd_op *op;
+  PD_TRY(pd_op_get(&setup->session->runtime->ops, node->op, &op));
   pd_kernel *draft = pd_malloc(sizeof *draft);
   if (!draft) return pd_out_of_memory();
   *draft = (pd_kernel){.compute = op->def->compute,
@@ -125,7 +121,7 @@ pd_status *pd_kernel_get(pd_session *session, const Tensorflow__NodeDef *node, i
                        .device = device,
                        .attrs = {op->attr_count, op->attrs, NULL},
                        .refs = 1};
-  pd_status *status = find_or_finish(draft, session, node, out_kernel);
+  pd_status *status = find_or_finish(draft, setup, node, out_kernel);
   pd_kernel_release(draft);
   return status;
 }

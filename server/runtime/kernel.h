@@ -8,6 +8,7 @@
 #include "common/tensor/tensor.h"
 #include "server/runtime/op.h"
 
+typedef struct pd_compiler pd_compiler;
 typedef struct pd_session pd_session;
 typedef struct pd_step pd_step;
 
@@ -41,12 +42,18 @@ struct pd_kernel {
 struct pd_kernel_setup {
   pd_session *session;
   const char *node_name;
+  pd_compiler *compiler;  // gives the functions that attrs name; NULL outside the compilation of a plan
+  bool in_function;       // then a stateful kernel belongs to its node, not to the session
 };
 
 // Gets the kernel from its cache, or makes it. Thread-safe.
 // Errors: NOT_FOUND for an unknown op; those of pd_attrs_resolve and of the op's `init`.
 PD_MUST_USE pd_status *pd_kernel_get(pd_session *session, const Tensorflow__NodeDef *node, int device,
                                      pd_kernel **out_kernel);
+
+// As above, for the node that `setup` names.
+PD_MUST_USE pd_status *pd_kernel_get_with(const pd_kernel_setup *setup, const Tensorflow__NodeDef *node,
+                                          int device, pd_kernel **out_kernel);
 
 void pd_kernel_release(pd_kernel *kernel);  // accepts NULL
 
@@ -70,6 +77,9 @@ typedef struct pd_call_frame {
   uint32_t argument_count, result_count;
   // Called as soon as a result is ready, one call at a time, and must not block. Owns `value`.
   void (*set_result)(struct pd_call_frame *frame, uint32_t index, pd_tensor *value);
+  // Set by the kernels that call functions; 0 and NULL in the outermost frame.
+  uint32_t depth;
+  atomic_size_t *nested_bytes;  // what the open calls inside the outermost one hold
 } pd_call_frame;
 
 struct pd_context {

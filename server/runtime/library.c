@@ -109,8 +109,9 @@ static pd_status *find_or_add_instance(pd_library *library, listed_function *fun
     return pd_error(PD_RESOURCE_EXHAUSTED, "the graph reaches more than %d instances of functions",
                     MAX_INSTANCES);
   }
-  if (!function->size) function->size = tensorflow__function_def__get_packed_size(function->def);
+  // The first instance is free, since the request paid for it in bytes.
   PD_TRY(pd_library_charge(library, function->size));
+  if (!function->size) function->size = tensorflow__function_def__get_packed_size(function->def);
   pd_instance *instance = *out_instance = pd_arena_alloc(&library->arena, 1, sizeof *instance);
   packed.data = pd_arena_copy(&library->arena, packed);
   if (!instance || !packed.data) return pd_out_of_memory();

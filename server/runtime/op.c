@@ -185,3 +185,9 @@ const pd_op *pd_op_find(const pd_op_registry *registry, const char *name) {
   }
   return NULL;
 }
+
+pd_status *pd_op_get(const pd_op_registry *registry, const char *name, const pd_op **out_op) {
+  *out_op = pd_op_find(registry, name);
+  if (*out_op) return NULL;
+  return pd_error(PD_NOT_FOUND, "Op type not registered '%s': this paramd has no kernel for it", name);
+}

@@ -79,6 +79,16 @@ typedef struct pd_arg_decl {
   pd_passing passing;
 } pd_arg_decl;
 
+// Each input and output takes a slot in every step, so a short request must not be able to ask for any
+// number.
+enum { PD_MAX_PORTS = 1 << 20 };
+
+// How many tensors the argument stands for. Not checked.
+static inline int64_t pd_arg_length(const pd_attrs *attrs, const pd_arg_decl *arg) {
+  if (arg->count_attr >= 0) return attrs->values[arg->count_attr].items[0].number;
+  return arg->type_attr >= 0 ? (int64_t)attrs->values[arg->type_attr].count : 1;
+}
+
 typedef struct pd_arg_decls {
   size_t count;
   pd_arg_decl *args;
@@ -107,3 +117,6 @@ void pd_op_registry_clear(pd_op_registry *registry);
 
 // NULL if there is no such op.
 const pd_op *pd_op_find(const pd_op_registry *registry, const char *name);
+
+// NOT_FOUND if there is no such op.
+PD_MUST_USE pd_status *pd_op_get(const pd_op_registry *registry, const char *name, const pd_op **out_op);

@@ -1,6 +1,7 @@
 #include "server/runtime/plan.h"
 
 #include "common/base/alloc.h"
+#include "server/runtime/function.h"
 #include "server/runtime/graph.h"
 #include "server/runtime/runtime.h"
 #include "server/runtime/unsupported.h"
@@ -157,28 +158,91 @@ static pd_status *lay_out(pd_plan *plan, pd_graph *graph) {
   return NULL;
 }
 
-pd_status *pd_plan_compile(pd_session *session, const Tensorflow__GraphDef *graph, pd_plan **out_plan) {
+static pd_plan *new_plan(void) {
   pd_plan *plan = pd_calloc(1, sizeof *plan);
-  if (!plan) return pd_out_of_memory();
-  plan->refs = 1;
+  if (plan) plan->refs = 1;
+  return plan;
+}
+
+static pd_status *compile_graph(pd_compiler *compiler, const Tensorflow__GraphDef *graph, pd_plan *plan) {
   pd_graph resolved;
-  pd_status *status = pd_graph_build(session, graph, &resolved);
+  pd_status *status = pd_graph_build(compiler, graph, plan->function != NULL, &resolved);
   if (!status) status = lay_out(plan, &resolved);
   pd_graph_clear(&resolved);
-  if (status) {
-    pd_plan_release(plan);
-    return pd_name_all_unsupported(&session->runtime->ops, graph, status);
+  return status;
+}
+
+static pd_status *compile_body(pd_compiler *compiler, const pd_instance *instance) {
+  pd_function *function = instance->compiled;
+  if (!function->plan) function->plan = new_plan();
+  if (!function->plan) return pd_out_of_memory();
+  function->plan->function = function;
+  pd_arena arena = {0};
+  Tensorflow__GraphDef body;
+  pd_status *status = pd_function_body(compiler, instance, &arena, &body);
+  if (!status) status = compile_graph(compiler, &body, function->plan);
+  pd_arena_clear(&arena);
+  return pd_function_blame(status, function);
+}
+
+// Compiles the graph's nodes, or if there is a `call`, that function of its library.
+static pd_status *compile_all(pd_compiler *compiler, const Tensorflow__GraphDef *graph,
+                              const Tensorflow__NameAttrList *call, int device) {
+  PD_TRY(pd_library_init(&compiler->library, graph->library));
+  if (call) {
+    pd_function *function;
+    PD_TRY(pd_function_get(compiler, call, device, &function));
+    function->plan = compiler->outermost;
+  } else {
+    PD_TRY(compile_graph(compiler, graph, compiler->outermost));
   }
-  *out_plan = plan;
+  for (const pd_instance *instance; (instance = pd_library_next(&compiler->library));)
+    PD_TRY(compile_body(compiler, instance));
   return NULL;
 }
 
-void pd_plan_release(pd_plan *plan) {
-  if (!plan || atomic_fetch_sub(&plan->refs, 1) != 1) return;
+static pd_status *compile(pd_session *session, const Tensorflow__GraphDef *graph,
+                          const Tensorflow__NameAttrList *call, int device, pd_plan **out_plan) {
+  pd_compiler compiler = {.session = session, .outermost = new_plan()};
+  if (!compiler.outermost) return pd_out_of_memory();
+  pd_status *status = compile_all(&compiler, graph, call, device);
+  pd_library_clear(&compiler.library);
+  if (status) {
+    pd_plan_release(compiler.outermost);
+    return pd_name_all_unsupported(&session->runtime->ops, graph, status);
+  }
+  *out_plan = compiler.outermost;
+  return NULL;
+}
+
+pd_status *pd_plan_compile(pd_session *session, const Tensorflow__GraphDef *graph, pd_plan **out_plan) {
+  return compile(session, graph, NULL, 0, out_plan);
+}
+
+pd_status *pd_plan_compile_function(pd_session *session, const Tensorflow__FunctionDefLibrary *library,
+                                    const Tensorflow__NameAttrList *call, int device, pd_plan **out_plan) {
+  // The one node is where the search for unsupported ops starts.
+  Tensorflow__NodeDef node = {
+      .name = call->name, .op = call->name, .n_attr = call->n_attr, .attr = call->attr};
+  Tensorflow__GraphDef graph = {.n_node = 1,
+                                .node = &(Tensorflow__NodeDef *){&node},
+                                .library = (Tensorflow__FunctionDefLibrary *)library};
+  return compile(session, &graph, call, device, out_plan);
+}
+
+static void free_plan(pd_plan *plan) {
   for (uint32_t i = 0; i < plan->kernel_count; i++) pd_kernel_release(plan->kernels[i]);
   pd_table_drain(&plan->sent_keys);
   pd_arena_clear(&plan->arena);
   pd_free(plan);
+}
+
+void pd_plan_release(pd_plan *plan) {
+  if (!plan || atomic_fetch_sub(&plan->refs, 1) != 1) return;
+  for (const pd_function *function = plan->reached; function; function = function->next) {
+    if (function->plan && function->plan != plan) free_plan(function->plan);
+  }
+  free_plan(plan);
 }
 
 bool pd_plan_sends(const pd_plan *plan, pd_key key) {

@@ -63,13 +63,22 @@ typedef struct pd_plan {
   pd_kernel **kernels;  // one reference for each node
   uint32_t kernel_count;
   pd_table sent_keys;
+  const struct pd_function *function;  // whose body it is, or NULL
+  struct pd_function *reached;         // of an outermost plan: all that it can call, with their plans
   pd_arena arena;
 } pd_plan;
 
 // Every error names the node. The plan keeps nothing of `graph`, and may only be run in `session`.
-// Errors: INVALID_ARGUMENT; those of pd_kernel_get; RESOURCE_EXHAUSTED.
+// Errors: INVALID_ARGUMENT; those of pd_kernel_get; RESOURCE_EXHAUSTED; UNIMPLEMENTED for a function with a
+// node on another task.
 PD_MUST_USE pd_status *pd_plan_compile(pd_session *session, const Tensorflow__GraphDef *graph,
                                        pd_plan **out_plan);
+
+// As above, for the body of one function of `library`. Run it with a call frame that fits its `function`.
+PD_MUST_USE pd_status *pd_plan_compile_function(pd_session *session,
+                                                const Tensorflow__FunctionDefLibrary *library,
+                                                const Tensorflow__NameAttrList *call, int device,
+                                                pd_plan **out_plan);
 
 static inline pd_plan *pd_plan_retain(pd_plan *plan) {
   atomic_fetch_add_explicit(&plan->refs, 1, memory_order_relaxed);
