@@ -1,10 +1,19 @@
-"""Element-wise ops where stock TensorFlow cannot be the judge."""
+"""Element-wise ops in whole jobs, and where stock TensorFlow cannot be the judge."""
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
 from harness.differential import Case, Op, outcome
+from harness.jobs import differences, run_job, stock_result
+from harness.tasks import Daemon
+
+
+@pytest.mark.parametrize(("onednn", "fused"), [("0", {"_UnaryOpsComposition"}), ("1", {"_MklSwish", "_MklFusedMish"})])
+def test_graphs_that_the_optimiser_has_fused(onednn, fused):
+    expected = stock_result("elementwise_job.py", onednn)
+    assert fused <= set(expected["ops"])
+    assert list(differences(expected["values"], run_job(Daemon, "elementwise_job.py", onednn)["values"])) == []
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
