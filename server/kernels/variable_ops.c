@@ -84,6 +84,57 @@ static pd_status *destroy_resource(pd_context *context) {
              : pd_resource_missing(PD_NOT_FOUND, &key);
 }
 
+// ---- Temporary variables: in no store, and alive as long as their refs ----
+
+// Not a name that TensorFlow allows for a container.
+#define TEMPORARY_CONTAINER "(temporary)"
+
+static pd_status *name_temporary(pd_kernel *kernel, const pd_kernel_setup *setup) {
+  pd_resource_key *key = kernel->state = pd_arena_alloc(&kernel->arena, 1, sizeof *key);
+  if (!key) return pd_out_of_memory();
+  PD_TRY(pd_resource_key_of_node(kernel, setup, &pd_ref_variable_kind, key));
+  key->container = pd_bytes_of(TEMPORARY_CONTAINER);
+  if (pd_attr_bytes(&kernel->attrs, "var_name").size) key->name = pd_attr_bytes(&kernel->attrs, "var_name");
+  int64_t count;
+  return pd_dims_count(pd_attr_shape(&kernel->attrs, "shape"), &count);
+}
+
+static pd_status *start_as_zeros(pd_context *context, pd_variable *variable) {
+  size_t bytes;
+  PD_TRY(pd_tensor_check_size(variable->dtype, variable->declared_shape, &bytes));
+  if (!context->may_block && bytes > PD_MIB) return pd_would_block();
+  pd_update update = {.step = context->step, .count = 1, .variables = {variable}};
+  PD_TRY(pd_update_lock(&update, context->may_block));
+  pd_tensor *zeros = NULL;
+  pd_status *status = pd_tensor_new_zeros(variable->dtype, variable->declared_shape, &zeros);
+  if (!status) pd_update_replace(&update, zeros);
+  pd_update_unlock(&update);
+  pd_tensor_release(zeros);
+  return status;
+}
+
+static pd_status *temporary_variable(pd_context *context) {
+  pd_variable *variable;
+  PD_TRY(pd_variable_new(&pd_ref_variable_kind, context->kernel->state, context->kernel->outputs[0].dtype,
+                         pd_attr_shape(pd_attrs_of(context), "shape"), &variable));
+  pd_status *status = start_as_zeros(context, variable);
+  if (!status) status = pd_variable_make_ref(variable, NULL, &context->outputs[0]);
+  pd_resource_release(variable);
+  return status;
+}
+
+static pd_status *destroy_temporary(pd_context *context) {
+  pd_variable_ref *ref = pd_variable_ref_of(context->inputs[0]);
+  const pd_resource_key *key = &ref->variable->resource.key;
+  pd_bytes name = pd_attr_bytes(pd_attrs_of(context), "var_name");
+  PD_REQUIRE(name.size, "var_name must not be empty");
+  if (!pd_bytes_is(key->container, TEMPORARY_CONTAINER) || !pd_bytes_equal(key->name, name)) {
+    return pd_error(PD_NOT_FOUND, "ref is the variable %s, and not a temporary one named %.*s",
+                    key->name.data, PD_BYTES_ARGS(name));
+  }
+  return pd_variable_read(ref, context->may_block, &context->outputs[0]);
+}
+
 // ---- Reading ----
 
 static pd_status *is_initialized(pd_context *context) {
@@ -207,6 +258,10 @@ static const pd_op_def ops[] = {
           DECLARING(variable_handle, pd_resource_variable_kind)),
     PD_OP("DestroyResourceOp", "resource:resource ->", "ignore_lookup_error:bool=true",
           .compute = destroy_resource),
+    PD_OP("TemporaryVariable", "-> ref:&dtype", "shape:shape dtype:type var_name:string=''",
+          .compute = temporary_variable, .init = name_temporary, .flags = PD_OP_UNSHARED),
+    PD_OP("DestroyTemporaryVariable", "ref:&T -> value:T", "T:type var_name:string",
+          .compute = destroy_temporary, .flags = PD_OP_CHEAP),
     PD_OP("IsVariableInitialized", "ref:&dtype -> is_initialized:bool", "dtype:type",
           .compute = is_initialized, .flags = PD_OP_CHEAP),
     PD_OP("VarIsInitializedOp", "resource:resource -> is_initialized:bool", "", .compute = is_initialized,

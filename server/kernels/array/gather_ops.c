@@ -1,55 +1,7 @@
-// Gathers along an axis. A variable is read in place, so a lookup never holds or copies the table.
+// Gathers, along one axis or the first few. A variable is read in place, so a lookup never holds or copies
+// the table.
+#include "server/kernels/array/indexing.h"
 #include "server/kernels/handle.h"
-#include "server/kernels/rows.h"
-
-// The params as [batches, outer, rows, row_size], and the output as [batches, outer, ids_per_batch,
-// row_size].
-typedef struct gather_job {
-  const pd_tensor *params;
-  pd_tensor *output;
-  const int64_t *ids;
-  int64_t outer, rows, row_size, ids_per_batch;
-} gather_job;
-
-PD_INLINE void copy_rows(char *to, const char *table, const int64_t *ids, int64_t count, size_t row_bytes) {
-  // Short rows leave more time in which to wait for memory.
-  int64_t ahead = row_bytes <= PD_CACHE_LINE ? 2 * PD_PREFETCH_ROWS : PD_PREFETCH_ROWS;
-  for (int64_t i = 0; i < count; i++, to += row_bytes) {
-    if (i + ahead < count) pd_prefetch_row(table + (size_t)ids[i + ahead] * row_bytes, row_bytes);
-    memcpy(to, table + (size_t)ids[i] * row_bytes, row_bytes);
-  }
-}
-
-static void gather_rows(const gather_job *job, char *to, const char *table, const int64_t *ids,
-                        int64_t count) {
-  pd_dtype dtype = job->params->dtype;
-  size_t row_bytes = (size_t)job->row_size * pd_dtype_size(dtype);
-  if (pd_dtype_has_blobs(dtype)) {
-    for (int64_t i = 0; i < count; i++)
-      pd_elements_copy(dtype, to + (size_t)i * row_bytes, table + (size_t)ids[i] * row_bytes, job->row_size);
-    return;
-  }
-  // With a constant size the copy is a few moves instead of a call.
-  switch (row_bytes) {
-    case 4: copy_rows(to, table, ids, count, 4); break;
-    case 8: copy_rows(to, table, ids, count, 8); break;
-    case 16: copy_rows(to, table, ids, count, 16); break;
-    case 32: copy_rows(to, table, ids, count, 32); break;
-    case 64: copy_rows(to, table, ids, count, 64); break;
-    default: copy_rows(to, table, ids, count, row_bytes);
-  }
-}
-
-static void gather_range(void *context, int64_t begin, int64_t end) {
-  const gather_job *job = context;
-  for (int64_t count, at = begin; at < end; at += count) {
-    int64_t table = at / job->ids_per_batch, first_id = at % job->ids_per_batch;
-    count = PD_MIN(job->ids_per_batch - first_id, end - at);
-    gather_rows(job, pd_tensor_at(job->output, at * job->row_size),
-                pd_tensor_at(job->params, table * job->rows * job->row_size),
-                job->ids + table / job->outer * job->ids_per_batch + first_id, count);
-  }
-}
 
 static pd_status *find_axes(const pd_context *context, const pd_tensor *params, int *out_batch_dims,
                             int *out_axis) {
@@ -85,15 +37,14 @@ static pd_status *gather_from(pd_context *context, const pd_tensor *params) {
   PD_TRY(pd_output_new(context, 0, pd_shape_dims(&shape)));
   if (!context->outputs[0]->count) return NULL;
   PD_TRY(pd_check_indices("indices", indices, dims.sizes[axis]));
-  gather_job job = {params,
-                    context->outputs[0],
-                    indices->data,
-                    pd_dims_product(pd_dims_slice(dims, batch_dims, axis)),
-                    dims.sizes[axis],
-                    pd_dims_product(row),
-                    pd_dims_product(ids)};
-  size_t row_cost = PD_MAX((size_t)job.row_size * pd_dtype_size(params->dtype), PD_CACHE_LINE);
-  pd_parallel_for(context->pool, job.output->count / job.row_size, 2 * row_cost, gather_range, &job);
+  pd_gather_run(context->pool, (pd_gather){.params = params,
+                                           .output = context->outputs[0]->data,
+                                           .ids = indices->data,
+                                           .batches = pd_axis_outer(dims, batch_dims),
+                                           .outer = pd_dims_product(pd_dims_slice(dims, batch_dims, axis)),
+                                           .rows = dims.sizes[axis],
+                                           .row_size = pd_dims_product(row),
+                                           .ids_per_batch = pd_dims_product(ids)});
   return NULL;
 }
 
@@ -105,6 +56,58 @@ static pd_status *resource_gather(pd_context *context) {
   return pd_handle_borrow(context, context->kernel->outputs[0].dtype, gather_from);
 }
 
+// The rows of ignored indices are zeros.
+static void gather_flat(pd_pool *pool, pd_tensor *output, const pd_tensor *params, const pd_tensor *flat) {
+  const int64_t *ids = flat->data;
+  int64_t row_size = output->count / flat->count;
+  for (int64_t begin = 0, end = 0; begin < flat->count; begin = ++end) {
+    while (end < flat->count && ids[end] >= 0) end++;
+    pd_gather_run(pool, (pd_gather){.params = params,
+                                    .output = pd_tensor_at(output, begin * row_size),
+                                    .ids = ids + begin,
+                                    .batches = 1,
+                                    .outer = 1,
+                                    .rows = params->count / row_size,
+                                    .row_size = row_size,
+                                    .ids_per_batch = end - begin});
+    if (end < flat->count)
+      memset(pd_tensor_at(output, end * row_size), 0, (size_t)row_size * pd_dtype_size(output->dtype));
+  }
+}
+
+static pd_status *gather_nd_from(pd_context *context, const pd_tensor *params) {
+  const pd_tensor *indices = context->inputs[1];
+  PD_REQUIRE(params->rank >= 1 && indices->rank >= 1 && indices->sizes[indices->rank - 1] <= params->rank,
+             "indices of shape %s cannot index params of shape %s", PD_SHAPE_TEXT(indices),
+             PD_SHAPE_TEXT(params));
+  int depth = (int)indices->sizes[indices->rank - 1];
+  pd_dims dims = pd_tensor_dims(params), batch = pd_dims_slice(pd_tensor_dims(indices), 0, indices->rank - 1);
+  int64_t count = pd_dims_product(batch);
+  PD_REQUIRE(!count || params->count, "params has shape %s, and so nothing to gather", PD_DIMS_TEXT(dims));
+  pd_shape shape = pd_shape_of(batch);
+  pd_shape_extend(&shape, pd_dims_slice(dims, depth, dims.rank));
+  PD_TRY(pd_output_grown(context, 0, pd_shape_dims(&shape)));
+  if (!count) return NULL;
+  pd_tensor *ids;
+  PD_TRY(pd_input_flat_indices(context, 1, count, dims, depth, &ids));
+  gather_flat(context->pool, context->outputs[0], params, ids);
+  pd_tensor_release(ids);
+  return NULL;
+}
+
+static pd_status *gather_nd(pd_context *context) {
+  return pd_input_borrow(context, 0, gather_nd_from);
+}
+
+static pd_status *resource_gather_nd(pd_context *context) {
+  return pd_handle_borrow(context, context->kernel->outputs[0].dtype, gather_nd_from);
+}
+
+// TensorFlow has one GatherNd kernel for each policy, and so finds none for another.
+static pd_status *check_policy(pd_kernel *kernel, const pd_kernel_setup *setup) {
+  return pd_status_recode(pd_check_index_policy(kernel, setup), PD_INVALID_ARGUMENT, PD_NOT_FOUND);
+}
+
 // Indices are always checked, whatever validate_indices says, as in TensorFlow.
 static const pd_op_def ops[] = {
     PD_OP("Gather", "params:~Tparams indices:Tindices -> output:Tparams",
@@ -114,5 +117,10 @@ static const pd_op_def ops[] = {
     PD_OP("ResourceGather", "resource:resource indices:Tindices -> output:dtype",
           "batch_dims:int=0 validate_indices:bool=true dtype:type Tindices:type{index}",
           .compute = resource_gather),
+    PD_OP("GatherNd", "params:~Tparams indices:Tindices -> output:Tparams",
+          "Tparams:type Tindices:type{int16,index} bad_indices_policy:string=''", .compute = gather_nd,
+          .init = check_policy),
+    PD_OP("ResourceGatherNd", "resource:resource indices:Tindices -> output:dtype",
+          "dtype:type Tindices:type{index}", .compute = resource_gather_nd),
 };
 PD_OP_FAMILY(gather, ops);

@@ -131,3 +131,30 @@ def one_hots(op):
         yield Case([1], depth, 1.0, 0.0)
     yield Case([1], 2, [1.0], 0.0)
     yield Case([1], 2, 1.0, [0.0])
+
+
+@cases("Pad", "PadV2", "MirrorPad", "MirrorPadGrad")
+def pads(op):
+    def pad(shape, paddings, dtype=tf.float32):
+        if op.name == "MirrorPadGrad" and np.shape(paddings) == (len(shape), 2):
+            shape = np.int64(shape) + np.sum(paddings, 1)
+        value = op.values(dtype, shape)
+        if op.name.startswith("Mirror"):
+            return [Case(value, paddings, mode=mode) for mode in ("REFLECT", "SYMMETRIC")]
+        return [Case(value, paddings, *[op.values(dtype, (), 1, 2)] * (op.name == "PadV2"))]
+
+    for dtype in op.types():
+        yield from pad((3, 4), [[1, 2], [3, 0]], dtype)
+    for shape in SHAPES[:-1]:
+        yield from pad(shape, np.minimum(op.random.integers(3, size=(len(shape), 2)), np.int64(shape)[:, None]))
+    for _ in range(8):
+        yield from pad((3, 4, 3, 5), op.random.integers(3, size=(4, 2)))
+    yield from pad((500, 401), [[499, 7], [2, 300]])
+    for paddings in ([[0, 0]], [[3, 3]], [[0, 4]], [[-1, 1]], [1, 1], [[1, 1], [1, 1]], [[1, 1, 1]]):
+        yield from pad((3,), paddings)
+    if op.name == "PadV2":
+        yield Case([1.0], [[1, 1]], [2.0])
+    elif op.name == "Pad":
+        yield Case([1.0], np.int64([[1 << 62, 1 << 62]]), refused_with="INVALID_ARGUMENT")
+    else:
+        yield Case([1.0], [[2, 2]], mode="SYMMETRIC")

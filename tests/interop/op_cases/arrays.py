@@ -172,10 +172,33 @@ def unravelled_indices(op):
     yield Case([-1], [2, 3], refused_with="INVALID_ARGUMENT")
 
 
-@cases("Unique")
+@cases("Unique", "UniqueV2", "UniqueWithCounts", "UniqueWithCountsV2")
 def uniques(op):
+    no_axis = [np.int64([])] * op.name.endswith("V2")
     for dtype in op.types():
-        yield Case(op.values(dtype, (9,))[op.random.integers(9, size=40)])
-    yield Case(op.random.integers(-3000, 3000, 20_000) << 32, out_idx=tf.int64)
+        yield Case(op.values(dtype, (9,))[op.random.integers(9, size=40)], *no_axis)
+    yield Case(op.random.integers(-3000, 3000, 20_000) << 32, *no_axis, out_idx=tf.int64)
     for x in (np.int64([]), np.float32([0.0, np.nan, -0.0, np.nan, 1]), [[1]], 1):
-        yield Case(x)
+        yield Case(x, *no_axis)
+
+
+@cases("UniqueV2", "UniqueWithCountsV2")
+def unique_slices(op):
+    for dtype in op.types():
+        yield Case(op.values(dtype, (2, 4, 3))[:, op.random.integers(4, size=11)], [1])
+    for axis in ([0], [-1], [2], [0, 1], 0):
+        yield Case(op.random.integers(2, size=(30, 3)), axis)
+    yield Case(np.float32([[0, 1], [np.nan, 1], [-0.0, 1], [np.nan, 1]]), [0])
+    for axis in (0, 1):
+        yield Case(np.zeros((3, 0)), [axis])
+
+
+@cases("ListDiff")
+def list_differences(op):
+    for dtype in op.types():
+        values = op.values(dtype, (9,))
+        yield Case(values[op.random.integers(9, size=30)], values[:3])
+    yield Case(op.random.integers(3000, size=5000), op.random.integers(3000, size=2000), out_idx=tf.int64)
+    yield Case([0.0, np.nan, 1.0], [-0.0, np.nan])
+    for x, y in itertools.product((np.int32([]), [1, 1], [[1]], 1), repeat=2):
+        yield Case(x, y)
