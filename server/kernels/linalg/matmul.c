@@ -11,9 +11,8 @@
 enum {
   MAX_TILE = 1024,  // rows or columns. This bounds BLAS's buffers, and the wait for a cancelled step.
   MIN_TILE = 16,
-  TINY_WORK = 256,        // multiplications, below which a plain loop beats a call to BLAS
-  INLINE_WORK = 1 << 24,  // multiplications that a network thread may do
-  WORK_PER_BYTE = 2,      // multiplications in the time that memory delivers a byte
+  TINY_WORK = 256,    // multiplications, below which a plain loop beats a call to BLAS
+  WORK_PER_BYTE = 2,  // multiplications in the time that memory delivers a byte
 };
 
 // Element [i, j], after any transposition, is at `data + i * row_step + j * column_step`.
@@ -200,17 +199,16 @@ pd_status *pd_matmul(const pd_context *context, pd_factor x, pd_factor y, pd_ten
   return pd_status_retain(pd_cancel_reason(plan.cancel));
 }
 
-// Small factors can have a large product, which the executor cannot tell from their sizes.
 static bool is_long(pd_factor x, pd_factor y) {
   double k = (double)PD_MAX(columns_of(x), 1), work = k * (double)rows_of(x) * (double)columns_of(y);
   pd_dims xs = batch_dims(x), ys = batch_dims(y);
   for (int back = 1; back <= PD_MAX(xs.rank, ys.rank); back++)
     work *= (double)PD_MAX(back <= xs.rank ? xs.sizes[xs.rank - back] : 1,
                            back <= ys.rank ? ys.sizes[ys.rank - back] : 1);
-  return work > INLINE_WORK;
+  return work > PD_INLINE_MULTIPLICATIONS;
 }
 
-pd_status *pd_matmul_inputs(pd_context *context, pd_matrix_form x_form, pd_matrix_form y_form) {
+static pd_status *multiply_inputs(pd_context *context, pd_matrix_form x_form, pd_matrix_form y_form) {
   pd_tensor **inputs = context->inputs;
   if (!context->may_block && is_long((pd_factor){inputs[0], x_form}, (pd_factor){inputs[1], y_form}))
     return pd_would_block();
@@ -218,4 +216,24 @@ pd_status *pd_matmul_inputs(pd_context *context, pd_matrix_form x_form, pd_matri
     PD_TRY(pd_convert_tensor(context->pool, &inputs[i], pd_matmul_dtype(context->kernel->outputs[0].dtype)));
   return pd_matmul(context, (pd_factor){inputs[0], x_form}, (pd_factor){inputs[1], y_form},
                    &context->outputs[0]);
+}
+
+static pd_matrix_form form_if(const pd_context *context, const char *attr, pd_matrix_form form) {
+  return pd_attr_bool(pd_attrs_of(context), attr) ? form : PD_MATRIX_PLAIN;
+}
+
+pd_status *pd_multiply_matrices(pd_context *context) {
+  PD_TRY(pd_input_check_rank(context, 0, 2));
+  PD_TRY(pd_input_check_rank(context, 1, 2));
+  return multiply_inputs(context, form_if(context, "transpose_a", PD_MATRIX_TRANSPOSED),
+                         form_if(context, "transpose_b", PD_MATRIX_TRANSPOSED));
+}
+
+pd_status *pd_multiply_batches(pd_context *context) {
+  const pd_tensor *x = context->inputs[0], *y = context->inputs[1];
+  PD_REQUIRE(x->rank >= 2 && y->rank >= 2,
+             "x and y must have at least 2 dimensions, but have shapes %s and %s", PD_SHAPE_TEXT(x),
+             PD_SHAPE_TEXT(y));
+  return multiply_inputs(context, form_if(context, "adj_x", PD_MATRIX_ADJOINT),
+                         form_if(context, "adj_y", PD_MATRIX_ADJOINT));
 }

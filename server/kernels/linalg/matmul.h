@@ -3,6 +3,9 @@
 
 #include "server/kernels/support.h"
 
+// What a network thread may do. Small factors can have a large product, which the executor cannot foresee.
+enum { PD_INLINE_MULTIPLICATIONS = 1 << 24 };
+
 typedef enum pd_matrix_form { PD_MATRIX_PLAIN, PD_MATRIX_TRANSPOSED, PD_MATRIX_ADJOINT } pd_matrix_form;
 
 // The last two axes hold the matrices, and those before them are broadcast.
@@ -19,6 +22,7 @@ pd_dtype pd_matmul_dtype(pd_dtype dtype);
 PD_MUST_USE pd_status *pd_matmul(const pd_context *context, pd_factor x, pd_factor y,
                                  pd_tensor **out_product);
 
-// Sets output 0 to the product of inputs 0 and 1, in the type that pd_matmul_dtype gives for that output.
-// May return pd_would_block().
-PD_MUST_USE pd_status *pd_matmul_inputs(pd_context *context, pd_matrix_form x_form, pd_matrix_form y_form);
+// Set output 0 to the product of inputs 0 and 1, in the type that pd_matmul_dtype gives for that output. The
+// first takes matrices and the transpose_* attrs, and the second batches and adj_*. They may return
+// pd_would_block().
+pd_compute_fn pd_multiply_matrices, pd_multiply_batches;

@@ -2,29 +2,13 @@
 #include "server/kernels/linalg/matmul.h"
 #include "server/kernels/reduce/convert.h"
 
-static pd_matrix_form form_if(const pd_context *context, const char *attr, pd_matrix_form form) {
-  return pd_attr_bool(pd_attrs_of(context), attr) ? form : PD_MATRIX_PLAIN;
-}
-
-static pd_status *multiply_matrices(pd_context *context) {
-  PD_TRY(pd_input_check_rank(context, 0, 2));
-  PD_TRY(pd_input_check_rank(context, 1, 2));
-  return pd_matmul_inputs(context, form_if(context, "transpose_a", PD_MATRIX_TRANSPOSED),
-                          form_if(context, "transpose_b", PD_MATRIX_TRANSPOSED));
-}
-
 static pd_status *matmul(pd_context *context) {
-  PD_TRY(multiply_matrices(context));
+  PD_TRY(pd_multiply_matrices(context));
   return pd_output_to_declared_dtype(context, 0);
 }
 
 static pd_status *broadcast_matmul(pd_context *context) {
-  const pd_tensor *x = context->inputs[0], *y = context->inputs[1];
-  PD_REQUIRE(x->rank >= 2 && y->rank >= 2,
-             "x and y must have at least 2 dimensions, but have shapes %s and %s", PD_SHAPE_TEXT(x),
-             PD_SHAPE_TEXT(y));
-  PD_TRY(pd_matmul_inputs(context, form_if(context, "adj_x", PD_MATRIX_ADJOINT),
-                          form_if(context, "adj_y", PD_MATRIX_ADJOINT)));
+  PD_TRY(pd_multiply_batches(context));
   return pd_output_to_declared_dtype(context, 0);
 }
 

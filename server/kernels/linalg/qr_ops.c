@@ -1,0 +1,106 @@
+// QR decomposition, by Householder reflections as in TensorFlow, so the signs agree too. LAPACK reads our
+// row-major matrix as its transpose, and the LQ decomposition of that is the transpose of our QR.
+#include <lapacke.h>
+#include <limits.h>
+
+#include "common/base/alloc.h"
+#include "server/kernels/loops.h"
+#include "server/kernels/reduce/convert.h"
+#include "server/runtime/step.h"
+
+enum {
+  BLOCK = 64,             // workspace for each column, which is enough for LAPACK's blocked algorithms
+  INLINE_WORK = 1 << 22,  // multiplications that a network thread may do
+};
+
+// One m by n matrix, of which `a` is a copy to work in. q is m by width, and r is width by n.
+typedef struct problem {
+  int m, n, width, work_size;
+  void *a, *q, *r, *factors, *work;
+} problem;
+
+// After the first call, `a` has r on and above its diagonal, and the reflections below.
+#define SOLVER(dtype, T, decompose, form_q)                                                           \
+  static void solve_##dtype(const problem *p) {                                                       \
+    int k = PD_MIN(p->m, p->n);                                                                       \
+    const T *a = p->a;                                                                                \
+    if (k) decompose(LAPACK_COL_MAJOR, p->n, p->m, p->a, p->n, p->factors, p->work, p->work_size);    \
+    for (int64_t row = 0; row < p->m; row++) {                                                        \
+      if (row < k)                                                                                    \
+        memcpy((T *)p->r + row * p->n + row, a + row * p->n + row, (size_t)(p->n - row) * sizeof(T)); \
+      memcpy((T *)p->q + row * p->width, a + row * p->n, (size_t)k * sizeof(T));                      \
+    }                                                                                                 \
+    form_q(LAPACK_COL_MAJOR, p->width, p->m, k, p->q, p->width, p->factors, p->work, p->work_size);   \
+  }
+SOLVER(PD_FLOAT32, float, LAPACKE_sgelqf_work, LAPACKE_sorglq_work)
+SOLVER(PD_FLOAT64, double, LAPACKE_dgelqf_work, LAPACKE_dorglq_work)
+SOLVER(PD_COMPLEX64, pd_complex64, LAPACKE_cgelqf_work, LAPACKE_cunglq_work)
+SOLVER(PD_COMPLEX128, pd_complex128, LAPACKE_zgelqf_work, LAPACKE_zunglq_work)
+
+static void (*const solvers[PD_DTYPE_COUNT])(const problem *) = {PD_EACH_INEXACT(PD_LOOP_ENTRY, solve)};
+
+typedef struct job {
+  const pd_context *context;
+  problem sizes;
+  atomic_bool out_of_memory;
+} job;
+
+static void solve_range(void *context, int64_t begin, int64_t end) {
+  job *own = context;
+  const pd_tensor *input = own->context->inputs[0];
+  problem p = own->sizes;
+  size_t size = pd_dtype_size(input->dtype), matrix_bytes = (size_t)p.m * (size_t)p.n * size;
+  p.a = pd_malloc(matrix_bytes + ((size_t)p.width + (size_t)p.work_size) * size);
+  if (!p.a) {
+    own->out_of_memory = true;
+    return;
+  }
+  p.factors = (char *)p.a + matrix_bytes;
+  p.work = (char *)p.factors + (size_t)p.width * size;
+  for (int64_t i = begin; i < end && !pd_cancel_reason(&own->context->step->cancel); i++) {
+    memcpy(p.a, pd_tensor_at(input, i * p.m * p.n), matrix_bytes);
+    p.q = pd_tensor_at(own->context->outputs[0], i * p.m * p.width);
+    p.r = pd_tensor_at(own->context->outputs[1], i * p.width * p.n);
+    solvers[input->dtype](&p);
+  }
+  pd_free(p.a);
+}
+
+static pd_status *new_matrices(pd_context *context, uint32_t output, int64_t rows, int64_t columns) {
+  const pd_tensor *input = context->inputs[0];
+  pd_shape shape = {0};
+  pd_shape_extend(&shape, pd_dims_slice(pd_tensor_dims(input), 0, input->rank - 2));
+  pd_shape_extend(&shape, PD_DIMS(rows, columns));
+  return pd_tensor_new_zeros(input->dtype, pd_shape_dims(&shape), &context->outputs[output]);
+}
+
+static pd_status *qr(pd_context *context) {
+  pd_dims dims = pd_tensor_dims(context->inputs[0]);
+  PD_REQUIRE(dims.rank >= 2, "input must have at least 2 dimensions, but has shape %s", PD_DIMS_TEXT(dims));
+  int64_t m = dims.sizes[dims.rank - 2], n = dims.sizes[dims.rank - 1];
+  int64_t width = pd_attr_bool(pd_attrs_of(context), "full_matrices") ? m : PD_MIN(m, n);
+  int64_t batches = pd_dims_product(pd_dims_slice(dims, 0, dims.rank - 2));
+  double work = (double)m * (double)PD_MAX(n, width) * (double)(PD_MIN(m, n) + 1);
+  if (!context->may_block && work * (double)batches > INLINE_WORK) return pd_would_block();
+  PD_TRY(pd_input_to_working_dtype(context, 0));
+  PD_TRY(new_matrices(context, 0, m, width));
+  PD_TRY(new_matrices(context, 1, width, n));
+  if (context->outputs[0]->count) {
+    if (m > INT_MAX / BLOCK || n > INT_MAX / BLOCK)
+      return pd_error(PD_UNIMPLEMENTED, "Qr takes at most %d rows or columns", INT_MAX / BLOCK);
+    job all = {context,
+               {.m = (int)m, .n = (int)n, .width = (int)width, .work_size = BLOCK * (int)PD_MAX(n, width)},
+               false};
+    pd_parallel_for(context->pool, batches, (size_t)PD_MIN(4 * work, 0x1p60), solve_range, &all);
+    if (all.out_of_memory) return pd_out_of_memory();
+    PD_TRY(pd_status_retain(pd_cancel_reason(&context->step->cancel)));
+  }
+  PD_TRY(pd_output_to_declared_dtype(context, 0));
+  return pd_output_to_declared_dtype(context, 1);
+}
+
+static const pd_op_def ops[] = {
+    PD_OP("Qr", "input:T -> q:T r:T", "full_matrices:bool=false T:type{float16,float32,float64,complex}",
+          .compute = qr),
+};
+PD_OP_FAMILY(qr, ops);
