@@ -46,6 +46,19 @@ static double unit_double(const uint32_t words[2]) {
   return value - 1;
 }
 
+uint32_t pd_philox_word(pd_philox_words *words) {
+  if (!words->left) {
+    pd_philox_next(&words->generator, words->block);
+    words->left = 4;
+  }
+  return words->block[4 - words->left--];
+}
+
+double pd_philox_unit(pd_philox_words *words) {
+  uint32_t first = pd_philox_word(words), second = pd_philox_word(words);
+  return unit_double((uint32_t[]){first, second});
+}
+
 static group uniform_group(const pd_random_spec *spec, pd_dtype dtype, group bits) {
   group result;
   for (size_t i = 0; i < 4; i++) {
@@ -85,6 +98,21 @@ static group next_block(pd_philox *generator) {
   group bits;
   pd_philox_next(generator, bits.words);
   return bits;
+}
+
+int pd_random_block(pd_philox *generator, pd_distribution distribution, pd_dtype dtype,
+                    double out_values[4]) {
+  group values = distribution == PD_UNIFORM
+                     ? uniform_group(&(pd_random_spec){0}, dtype, next_block(generator))
+                     : normal_group(dtype, next_block(generator));
+  if (pd_dtype_is_narrow(dtype)) {
+    uint16_t rounded[4];
+    pd_narrow(dtype, rounded, values.floats, 4);
+    pd_widen(dtype, values.floats, rounded, 4);
+  }
+  int count = dtype == PD_FLOAT64 ? 2 : 4;
+  for (int i = 0; i < count; i++) out_values[i] = dtype == PD_FLOAT64 ? values.doubles[i] : values.floats[i];
+  return count;
 }
 
 static group truncated_group(pd_dtype dtype, pd_philox *generator, int size) {
