@@ -18,7 +18,7 @@ endif
 LANGUAGE := -std=c11 -D_GNU_SOURCE -fwrapv -fno-math-errno -fno-trapping-math -I. -isystem build/generated
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Werror
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(MODE_FLAGS_$(MODE)) $(FILE_FLAGS) -pthread -fPIC -fvisibility=hidden -MD -MP $(CFLAGS)
-LIBRARIES := -lgrpc -lgpr -lprotobuf-c -levent_core -ljansson -lxxhash -lm
+LIBRARIES := -lgrpc -lgpr -lprotobuf-c -levent_core -levent_pthreads -ljansson -lxxhash -lm
 LINK = $(CC) $(MODE_FLAGS_$(MODE)) -pthread -Wl,--as-needed $(LDFLAGS)
 
 PROTOS := $(shell find proto -name '*.proto')
@@ -27,7 +27,7 @@ FOREIGN_SIMD := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),,server/kerne
 sources_in = $(filter-out $(FOREIGN_SIMD),$(sort $(shell find $(1) -name '*.c')))
 objects_of = $(patsubst %.c,$(BUILD)/obj/%.o,$(1))
 COMMON_OBJECTS := $(call objects_of,$(call sources_in,common) $(GENERATED))
-SERVER_OBJECTS := $(call objects_of,$(filter-out server/main.c,$(call sources_in,server)))
+SERVER_OBJECTS := $(call objects_of,$(filter-out server/main.c,$(call sources_in,server client/lib)))
 UNIT_OBJECTS := $(call objects_of,$(call sources_in,tests/unit))
 
 .PHONY: all help clean FORCE

@@ -12,10 +12,13 @@
 #include "server/identity.h"
 #include "server/kernels/kernels.h"
 #include "server/kernels/simd/simd.h"
+#include "server/kernels/star_run_graph.h"
+#include "server/service/native/service.h"
 #include "server/service/peers.h"
+#include "server/service/standard.h"
 #include "server/service/worker_service.h"
 
-enum { EXIT_BAD_SETTINGS = 2, TICKS_BETWEEN_TRIMS = 5 };
+enum { EXIT_BAD_SETTINGS = 2, TICKS_BETWEEN_TRIMS = 5, DEFAULT_STEP_TIMEOUT = 60 };
 #define SHUTDOWN_GRACE (2 * PD_SECOND)
 // Long enough for the slowest worker of a step to come for its tensors.
 #define OWNERLESS_STEP_LIMIT (1800 * PD_SECOND)
@@ -27,6 +30,8 @@ typedef struct daemon_state {
   pd_runtime *runtime;
   pd_rpc_server *server;
   pd_worker_service *worker;
+  pd_native_service *native;
+  pd_cancel stopping;
   struct event_base *events;
   struct event *terminate, *interrupt, *tick;
   unsigned ticks;
@@ -56,6 +61,7 @@ static void on_signal(evutil_socket_t number, PD_UNUSED short what, void *contex
 static void on_tick(PD_UNUSED evutil_socket_t unused, PD_UNUSED short what, void *context) {
   daemon_state *daemon = context;
   pd_peers_check(daemon->peers);
+  pd_shared_steps_expire(&daemon->native->native.steps, pd_now());
   pd_steps_expire(&daemon->runtime->steps, pd_now() - OWNERLESS_STEP_LIMIT);
   if (++daemon->ticks % TICKS_BETWEEN_TRIMS == 0) pd_block_trim();
 }
@@ -76,6 +82,7 @@ static pd_status *watch_events(daemon_state *daemon) {
 static pd_status *start(daemon_state *daemon, const pd_settings *settings) {
   pd_identity *identity = &daemon->identity;
   int threads = settings->threads > 0 ? settings->threads : pd_usable_cores();
+  pd_cancel_init(&daemon->stopping);
   PD_TRY(watch_events(daemon));
   // gRPC's threads hand its one poller back and forth, so each further one makes every call cost more.
   PD_TRY(pd_rpc_new((threads + 1) / 2, &daemon->rpc));
@@ -91,26 +98,38 @@ static pd_status *start(daemon_state *daemon, const pd_settings *settings) {
   PD_TRY(pd_rpc_server_new(daemon->rpc, pd_refuse_method, &daemon->server));
   PD_TRY(pd_worker_service_new(daemon->runtime, daemon->server, &daemon->worker));
   PD_TRY(pd_rpc_server_listen(daemon->server, &identity->listen));
+  pd_native_options native = {
+      identity->listen, threads,
+      (settings->step_timeout > 0 ? settings->step_timeout : DEFAULT_STEP_TIMEOUT) * PD_SECOND};
+  native.star_address.port = PD_MAX(settings->star_port, 0);
+  PD_TRY(pd_native_service_new(daemon->runtime, daemon->server, &native, &daemon->native));
+  PD_TRY(pd_add_health_service(daemon->server, &daemon->stopping));
+  PD_TRY(pd_add_reflection_service(daemon->server));
   PD_TRY(pd_rpc_server_start(daemon->server));
-  pd_log(PD_LOG_INFO,
-         "paramd " PD_VERSION
-         " is /job:%s/replica:0/task:%d (devices: %d, threads: %d, kernels: %s), listening on %s",
-         identity->job, identity->task, spec.device_count, threads, pd_simd->name,
-         PD_ADDRESS_TEXT(&identity->listen));
+  pd_log(
+      PD_LOG_INFO,
+      "paramd " PD_VERSION
+      " is /job:%s/replica:0/task:%d (devices: %d, threads: %d, kernels: %s, Star port: %d), listening on %s",
+      identity->job, identity->task, spec.device_count, threads, pd_simd->name,
+      daemon->native->star_address.port, PD_ADDRESS_TEXT(&identity->listen));
   return NULL;
 }
 
 // Also after a failed start.
 static void stop(daemon_state *daemon) {
   // UNAVAILABLE tells TensorFlow that the ps was pre-empted, and that it may come back.
+  pd_cancel_fire(&daemon->stopping, pd_error(PD_UNAVAILABLE, "paramd is shutting down"));
   if (daemon->runtime)
-    pd_steps_shut_down(&daemon->runtime->steps, pd_error(PD_UNAVAILABLE, "paramd is shutting down"));
+    pd_steps_shut_down(&daemon->runtime->steps, pd_status_retain(pd_cancel_reason(&daemon->stopping)));
   pd_rpc_server_free(daemon->server, SHUTDOWN_GRACE);
+  pd_native_service_free(daemon->native, SHUTDOWN_GRACE);
   pd_worker_service_free(daemon->worker);
   if (daemon->runtime) pd_steps_wait_until_released(&daemon->runtime->steps);
+  pd_star_run_graph_close_clients();
   pd_peers_free(daemon->peers);
   pd_rpc_free(daemon->rpc);
   pd_runtime_free(daemon->runtime);
+  pd_cancel_destroy(&daemon->stopping);
   struct event *events[] = {daemon->terminate, daemon->interrupt, daemon->tick};
   for (size_t i = 0; i < PD_COUNT_OF(events); i++) {
     if (events[i]) event_free(events[i]);

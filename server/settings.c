@@ -24,6 +24,10 @@ static const setting table[] = {
      .help = "the worker job, instead of --cluster"},
     {"listen", NULL, "HOST:PORT", TEXT, FIELD(listen),
      .help = "where to listen (default: from this task's cluster entry)"},
+    {"star-port", NULL, "PORT", NUMBER, FIELD(star_port), 0, 65535,
+     "the port of the Star path (default: any free one)"},
+    {"step-timeout", NULL, "SECONDS", NUMBER, FIELD(step_timeout), 1, 1000000,
+     "for all subgraphs of a paramd.v1 step to arrive (default: 60)"},
     {"devices", NULL, "N", NUMBER, FIELD(devices), 1, 1024, "CPU devices (default: 1)"},
     {"threads", NULL, "N", NUMBER, FIELD(threads), 1, 1024,
      "threads for kernels (default: the cores that the process may use)"},
@@ -31,10 +35,14 @@ static const setting table[] = {
     {"version", NULL, "", SWITCH, FIELD(version), .help = "print the version"},
 };
 
+static bool is_joiner(char c) {
+  return c == '-' || c == '_';
+}
+
 static bool is_spelling_of(pd_bytes given, const char *name) {
   if (!name || given.size != strlen(name)) return false;
   for (size_t i = 0; i < given.size; i++) {
-    if (given.data[i] != name[i] && !(given.data[i] == '-' && name[i] == '_')) return false;
+    if (given.data[i] != name[i] && !(is_joiner(given.data[i]) && is_joiner(name[i]))) return false;
   }
   return true;
 }
@@ -63,7 +71,8 @@ static pd_status *store(const setting *own, const char *value, pd_settings *sett
 }
 
 pd_status *pd_settings_parse(int count, char *const *arguments, pd_settings *out_settings) {
-  *out_settings = (pd_settings){.task = -1, .devices = -1, .threads = -1};
+  *out_settings =
+      (pd_settings){.task = -1, .devices = -1, .threads = -1, .star_port = -1, .step_timeout = -1};
   for (int i = 0; i < count; i++) {
     pd_bytes rest = pd_bytes_of(arguments[i]);
     PD_REQUIRE(pd_text_skip(&rest, "--") || pd_text_skip(&rest, "-"),

@@ -8,7 +8,7 @@
 // The texts borrow from the arguments. What was not given is NULL, -1 or false.
 typedef struct pd_settings {
   const char *cluster, *ps_hosts, *worker_hosts, *job, *listen;
-  int task, devices, threads;
+  int task, devices, threads, star_port, step_timeout;
   bool help, version;
 } pd_settings;
 

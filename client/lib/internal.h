@@ -3,15 +3,21 @@
 
 #include "common/base/arena.h"
 #include "common/base/status.h"
-#include "common/tensor/tensor.h"
+#include "common/native/chunk.h"
 #include "common/wire/message.h"
 
-#define PD_INTERNAL
+#define PD_OWN_SOURCE
 #include "client/lib/paramd.h"
 
 // A blocking call to a unary method of paramd.v1.Paramd, such as PD_NATIVE_METHOD("ListGraphs"). Stores a
 // pointer to the reply, which lives in `arena`, at `out_reply`.
-#define PD_NATIVE_METHOD(name) "/paramd.v1.Paramd/" name
 PD_MUST_USE pd_status *pd_client_ask(pd_client *client, const char *method, const ProtobufCMessage *request,
                                      const ProtobufCMessageDescriptor *reply_type, pd_arena *arena,
                                      void *out_reply);
+
+// Takes a result's fetch as a tensor, without copying it. NULL if it is dead. It must not be in a buffer of
+// the caller's.
+PD_MUST_USE pd_status *pd_result_take(const pd_value *fetch, pd_tensor **out_tensor);
+
+// A feed that borrows from `outgoing`, whose name must be terminated.
+pd_value pd_value_of_outgoing(const pd_outgoing *outgoing);

@@ -23,7 +23,7 @@ extern "C" {
 #endif
 #pragma GCC visibility push(default)
 
-#ifndef PD_INTERNAL  // paramd's own sources have these from common/
+#ifndef PD_OWN_SOURCE  // paramd's own sources have these from common/
 
 // gRPC's and TensorFlow's codes.
 typedef enum pd_code {
@@ -83,7 +83,7 @@ void pd_status_release(pd_status *status);
 const char *pd_code_name(pd_code code);
 const char *pd_dtype_name(int64_t dtype);
 
-#endif  // PD_INTERNAL
+#endif  // PD_OWN_SOURCE
 
 // ---- Values ----
 

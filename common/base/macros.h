@@ -9,6 +9,7 @@
 #define PD_MUST_USE __attribute__((warn_unused_result))
 #define PD_PRINTF(format_index, first_index) __attribute__((format(printf, format_index, first_index)))
 #define PD_INLINE static inline __attribute__((always_inline))
+#define PD_EXPORT __attribute__((visibility("default")))  // libparamd has it too
 #define PD_UNUSED __attribute__((unused))
 #define PD_LIKELY(x) __builtin_expect(!!(x), 1)
 #define PD_UNLIKELY(x) __builtin_expect(!!(x), 0)

@@ -53,12 +53,12 @@ PD_MUST_USE pd_status *pd_status_at_node(pd_status *status, const char *node);
 PD_MUST_USE pd_status *pd_status_recode(pd_status *status, pd_code from, pd_code to);
 
 // These accept NULL.
-pd_code pd_status_code(const pd_status *status);
-const char *pd_status_message(const pd_status *status);
+PD_EXPORT pd_code pd_status_code(const pd_status *status);
+PD_EXPORT const char *pd_status_message(const pd_status *status);
 PD_MUST_USE pd_status *pd_status_retain(pd_status *status);
-void pd_status_release(pd_status *status);
+PD_EXPORT void pd_status_release(pd_status *status);
 
-const char *pd_code_name(pd_code code);
+PD_EXPORT const char *pd_code_name(pd_code code);
 
 // Returns from the calling function if `expression` fails.
 #define PD_TRY(expression)                      \

@@ -17,6 +17,14 @@ typedef struct client_call {
   pd_cancel_hook hook;
   pd_rpc_done_fn *done;
   void *context;
+  bool waits_for_connection;
+
+  // For streams. All of a call's events come from one queue, and so on one thread.
+  const pd_rpc_streamer *streamer;
+  pd_rpc_event sent, received;
+  int open_chains;
+  bool sent_last;
+  pd_status *own_failure;
 
   grpc_call *call;
   grpc_metadata_array initial_metadata, trailing_metadata;
@@ -62,29 +70,57 @@ bool pd_rpc_channel_is_connected(pd_rpc_channel *channel) {
   return grpc_channel_check_connectivity_state(channel->channel, 0) == GRPC_CHANNEL_READY;
 }
 
-static pd_status *read_outcome(client_call *call, pd_arena *arena, pd_reader *out_reply) {
-  if (call->code == GRPC_STATUS_OK) {
-    return call->reply ? pd_rpc_read_buffer(call->reply, arena, out_reply)
-                       : pd_error(PD_INTERNAL, "the peer answered without a message");
+// ---- What both kinds of call share ----
+
+static void on_cancel(pd_cancel_hook *hook, PD_UNUSED pd_status *reason) {
+  grpc_call_cancel(PD_CONTAINER_OF(hook, client_call, hook)->call, NULL);
+}
+
+// Makes the call from `request`, which it empties.
+static pd_status *open_call(pd_rpc_channel *channel, const pd_rpc_options *options, pd_writer *request,
+                            client_call **out_call) {
+  grpc_byte_buffer *buffer;
+  PD_TRY(pd_rpc_make_buffer(request, &buffer));
+  client_call *call = *out_call = pd_malloc(sizeof *call);
+  if (!call) {
+    grpc_byte_buffer_destroy(buffer);
+    return pd_out_of_memory();
   }
+  gpr_timespec deadline = options->timeout ? gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
+                                                          gpr_time_from_nanos(options->timeout, GPR_TIMESPAN))
+                                           : gpr_inf_future(GPR_CLOCK_MONOTONIC);
+  *call = (client_call){
+      .rpc = channel->rpc,
+      .cancel = options->cancel,
+      .request = buffer,
+      .waits_for_connection = options->wait_for_connection,
+      .call = grpc_channel_create_call(channel->channel, NULL, 0, pd_rpc_pick_queue(channel->rpc),
+                                       grpc_slice_from_static_string(options->path), NULL, deadline, NULL)};
+  atomic_fetch_add(&channel->rpc->client_calls.count, 1);
+  if (call->cancel) pd_cancel_add_or_run(call->cancel, &call->hook, on_cancel);
+  return NULL;
+}
+
+// The status of a call that has ended. The cancellation token is not used afterwards.
+static pd_status *take_status(client_call *call) {
+  if (call->cancel) pd_cancel_remove(call->cancel, &call->hook);
+  if (call->own_failure) return call->own_failure;
+  if (call->code == GRPC_STATUS_OK) return NULL;
   pd_status *reason = call->cancel ? pd_cancel_reason(call->cancel) : NULL;
   if (reason) return pd_status_retain(reason);
   pd_code code = call->code > 0 && (int)call->code <= PD_UNAUTHENTICATED ? (pd_code)call->code : PD_UNKNOWN;
   return pd_error(code, "%.*s", PD_BYTES_ARGS(pd_rpc_slice_bytes(&call->details)));
 }
 
-static void on_finished(pd_rpc_event *event, PD_UNUSED bool ok) {
-  client_call *call = PD_CONTAINER_OF(event, client_call, finished);
-  pd_rpc *rpc = call->rpc;
-  if (call->cancel) pd_cancel_remove(call->cancel, &call->hook);
-  pd_arena arena = {0};
-  pd_reader reply = {0};
-  pd_status *status = read_outcome(call, &arena, &reply);
-  call->done(call->context, status, reply);
+static void free_buffer(grpc_byte_buffer **buffer) {
+  if (*buffer) grpc_byte_buffer_destroy(*buffer);
+  *buffer = NULL;
+}
 
-  pd_arena_clear(&arena);
-  if (call->reply) grpc_byte_buffer_destroy(call->reply);
-  grpc_byte_buffer_destroy(call->request);
+static void free_call(client_call *call) {
+  pd_rpc *rpc = call->rpc;
+  free_buffer(&call->reply);
+  free_buffer(&call->request);
   grpc_slice_unref(call->details);
   grpc_metadata_array_destroy(&call->initial_metadata);
   grpc_metadata_array_destroy(&call->trailing_metadata);
@@ -93,38 +129,23 @@ static void on_finished(pd_rpc_event *event, PD_UNUSED bool ok) {
   atomic_fetch_sub(&rpc->client_calls.count, 1);
 }
 
-static void on_cancel(pd_cancel_hook *hook, PD_UNUSED pd_status *reason) {
-  grpc_call_cancel(PD_CONTAINER_OF(hook, client_call, hook)->call, NULL);
+// The batch may complete on the network thread before gRPC has finished with the call on this one.
+static void start_batch(client_call *call, const grpc_op *ops, size_t count, pd_rpc_event *event) {
+  grpc_call *started = call->call;
+  grpc_call_ref(started);
+  pd_rpc_start_batch(started, ops, count, event);
+  grpc_call_unref(started);
 }
 
-pd_status *pd_rpc_send(pd_rpc_channel *channel, const pd_rpc_options *options, pd_writer *request,
-                       pd_rpc_done_fn *done, void *context) {
-  grpc_byte_buffer *buffer;
-  PD_TRY(pd_rpc_make_buffer(request, &buffer));
-  client_call *call = pd_malloc(sizeof *call);
-  if (!call) {
-    grpc_byte_buffer_destroy(buffer);
-    return pd_out_of_memory();
-  }
-  *call = (client_call){.rpc = channel->rpc,
-                        .finished = {on_finished},
-                        .cancel = options->cancel,
-                        .done = done,
-                        .context = context,
-                        .request = buffer};
-  gpr_timespec deadline = options->timeout ? gpr_time_add(gpr_now(GPR_CLOCK_MONOTONIC),
-                                                          gpr_time_from_nanos(options->timeout, GPR_TIMESPAN))
-                                           : gpr_inf_future(GPR_CLOCK_MONOTONIC);
-  atomic_fetch_add(&channel->rpc->client_calls.count, 1);
-  grpc_call *started =
-      grpc_channel_create_call(channel->channel, NULL, 0, pd_rpc_pick_queue(channel->rpc),
-                               grpc_slice_from_static_string(options->path), NULL, deadline, NULL);
-  call->call = started;
-  if (call->cancel) pd_cancel_add_or_run(call->cancel, &call->hook, on_cancel);
-  const grpc_op ops[] = {
+// Everything that a call does, in an order that lets a stream take consecutive ones.
+enum { SEND_HEADERS, SEND_MESSAGE, SEND_CLOSE, RECEIVE_HEADERS, RECEIVE_MESSAGE, RECEIVE_STATUS, OP_COUNT };
+
+static void start_ops(client_call *call, int first, int last, pd_rpc_event *event) {
+  const grpc_op ops[OP_COUNT] = {
       {.op = GRPC_OP_SEND_INITIAL_METADATA,
-       .flags = options->wait_for_connection ? GRPC_INITIAL_METADATA_WAIT_FOR_READY : 0},
-      {.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = buffer},
+       .flags = call->waits_for_connection ? GRPC_INITIAL_METADATA_WAIT_FOR_READY : 0},
+      {.op = GRPC_OP_SEND_MESSAGE,
+       .data.send_message.send_message = first <= SEND_MESSAGE ? call->request : NULL},
       {.op = GRPC_OP_SEND_CLOSE_FROM_CLIENT},
       {.op = GRPC_OP_RECV_INITIAL_METADATA,
        .data.recv_initial_metadata.recv_initial_metadata = &call->initial_metadata},
@@ -134,9 +155,109 @@ pd_status *pd_rpc_send(pd_rpc_channel *channel, const pd_rpc_options *options, p
                                       .status = &call->code,
                                       .status_details = &call->details}},
   };
-  // The batch may complete on the network thread before gRPC has finished with the call on this one.
-  grpc_call_ref(started);
-  pd_rpc_start_batch(started, ops, PD_COUNT_OF(ops), &call->finished);
-  grpc_call_unref(started);
+  start_batch(call, ops + first, (size_t)last - (size_t)first + 1, event);
+}
+
+// ---- Unary calls ----
+
+static void on_unary_finished(pd_rpc_event *event, PD_UNUSED bool ok) {
+  client_call *call = PD_CONTAINER_OF(event, client_call, finished);
+  pd_arena arena = {0};
+  pd_reader reply = {0};
+  pd_status *status = take_status(call);
+  if (!status)
+    status = call->reply ? pd_rpc_read_buffer(call->reply, &arena, &reply)
+                         : pd_error(PD_INTERNAL, "the peer answered without a message");
+  call->done(call->context, status, reply);
+  pd_arena_clear(&arena);
+  free_call(call);
+}
+
+pd_status *pd_rpc_send(pd_rpc_channel *channel, const pd_rpc_options *options, pd_writer *request,
+                       pd_rpc_done_fn *done, void *context) {
+  client_call *call;
+  PD_TRY(open_call(channel, options, request, &call));
+  call->finished.handle = on_unary_finished;
+  call->done = done;
+  call->context = context;
+  start_ops(call, SEND_HEADERS, RECEIVE_STATUS, &call->finished);
+  return NULL;
+}
+
+// ---- Streams: sending, receiving and the status are three chains, and the last to end finishes the call
+// ----
+
+static void end_chain(client_call *call) {
+  if (--call->open_chains) return;
+  call->streamer->done(call->context, take_status(call));
+  free_call(call);
+}
+
+static void give_up(client_call *call, pd_status *status) {
+  if (call->own_failure) {
+    pd_status_release(status);
+  } else {
+    call->own_failure = status;
+  }
+  grpc_call_cancel(call->call, NULL);
+  end_chain(call);
+}
+
+static void on_sent(pd_rpc_event *event, bool ok) {
+  client_call *call = PD_CONTAINER_OF(event, client_call, sent);
+  free_buffer(&call->request);
+  if (!ok || call->sent_last) {
+    end_chain(call);
+    return;
+  }
+  pd_writer request = {0};
+  call->sent_last = call->streamer->next_request(call->context, &request);
+  pd_status *status = pd_rpc_make_buffer(&request, &call->request);
+  if (status) {
+    give_up(call, status);
+  } else {
+    start_ops(call, SEND_MESSAGE, call->sent_last ? SEND_CLOSE : SEND_MESSAGE, &call->sent);
+  }
+}
+
+static void on_received(pd_rpc_event *event, PD_UNUSED bool ok) {
+  client_call *call = PD_CONTAINER_OF(event, client_call, received);
+  if (!call->reply) {
+    end_chain(call);
+    return;
+  }
+  pd_arena arena = {0};
+  pd_reader reply;
+  pd_status *status = pd_rpc_read_buffer(call->reply, &arena, &reply);
+  if (!status) status = call->streamer->on_reply(call->context, reply);
+  pd_arena_clear(&arena);
+  free_buffer(&call->reply);
+  if (status) {
+    give_up(call, status);
+  } else {
+    start_ops(call, RECEIVE_MESSAGE, RECEIVE_MESSAGE, &call->received);
+  }
+}
+
+static void on_stream_finished(pd_rpc_event *event, PD_UNUSED bool ok) {
+  end_chain(PD_CONTAINER_OF(event, client_call, finished));
+}
+
+pd_status *pd_rpc_stream(pd_rpc_channel *channel, const pd_rpc_options *options,
+                         const pd_rpc_streamer *streamer, void *context) {
+  pd_writer request = {0};
+  bool is_last = streamer->next_request(context, &request);
+  client_call *call;
+  PD_TRY(open_call(channel, options, &request, &call));
+  call->sent.handle = on_sent;
+  call->received.handle = on_received;
+  call->finished.handle = on_stream_finished;
+  call->streamer = streamer;
+  call->context = context;
+  call->sent_last = is_last;
+  call->open_chains = 3;
+  start_ops(call, SEND_HEADERS, is_last ? SEND_CLOSE : SEND_MESSAGE, &call->sent);
+  start_ops(call, RECEIVE_HEADERS, RECEIVE_MESSAGE, &call->received);
+  start_ops(call, RECEIVE_STATUS, RECEIVE_STATUS, &call->finished);
   return NULL;
 }

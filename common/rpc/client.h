@@ -1,4 +1,4 @@
-// Unary gRPC calls to another process. Thread-safe.
+// gRPC calls to another process. Thread-safe.
 #pragma once
 
 #include "common/base/cancel.h"
@@ -29,3 +29,17 @@ typedef void pd_rpc_done_fn(void *context, pd_status *status, pd_reader reply);
 // Empties `request`. Either fails now and never calls `done`, or calls it exactly once.
 PD_MUST_USE pd_status *pd_rpc_send(pd_rpc_channel *channel, const pd_rpc_options *options, pd_writer *request,
                                    pd_rpc_done_fn *done, void *context);
+
+// A call that streams both ways. These run on a network thread, one at a time, except that the first
+// `next_request` is called by pd_rpc_stream itself.
+typedef struct pd_rpc_streamer {
+  // Writes a message, and returns whether it is the last. Called again when that one has been sent.
+  bool (*next_request)(void *context, pd_writer *out_request);
+  // An error cancels the call, and becomes its status.
+  pd_status *(*on_reply)(void *context, pd_reader reply);
+  void (*done)(void *context, pd_status *status);  // owns `status`
+} pd_rpc_streamer;
+
+// Either fails now and never calls `done`, or calls it exactly once, last.
+PD_MUST_USE pd_status *pd_rpc_stream(pd_rpc_channel *channel, const pd_rpc_options *options,
+                                     const pd_rpc_streamer *streamer, void *context);

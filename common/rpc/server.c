@@ -31,6 +31,12 @@ struct pd_rpc_server {
   pd_rpc_event stopped;
 };
 
+typedef struct stream_step {
+  pd_rpc_event event;
+  pd_rpc_then_fn *then;
+  void *context;
+} stream_step;
+
 struct pd_rpc_call {
   pd_rpc_server *server;
   const route *route;
@@ -39,13 +45,15 @@ struct pd_rpc_call {
   atomic_int refs;            // one until the answer is sent, and one for the handler or the close watch
   atomic_bool close_claimed;  // whoever sets this asks gRPC for the close
   int was_cancelled;
+  stream_step reading, writing;
+  bool sent_headers;
 
   grpc_call *call;
   grpc_metadata_array metadata;
   grpc_call_details details;
-  grpc_byte_buffer *request_buffer, *answer_buffer;
+  grpc_byte_buffer *request_buffer, *outgoing_buffer;
   pd_reader request;
-  pd_arena arena;
+  pd_arena request_arena, arena;
   pd_cancel cancel;
 };
 
@@ -69,7 +77,7 @@ static void release_call(pd_rpc_call *call) {
 
 static void on_answered(pd_rpc_event *event, PD_UNUSED bool ok) {
   pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, answered);
-  if (call->answer_buffer) grpc_byte_buffer_destroy(call->answer_buffer);
+  if (call->outgoing_buffer) grpc_byte_buffer_destroy(call->outgoing_buffer);
   release_call(call);
 }
 
@@ -91,37 +99,80 @@ static grpc_op close_op(pd_rpc_call *call) {
                    .data.recv_close_on_server.cancelled = &call->was_cancelled};
 }
 
-void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
-  pd_writer empty = {0};
-  if (!message) message = &empty;
-  if (!status) status = pd_rpc_make_buffer(message, &call->answer_buffer);
-  pd_writer_clear(message);
-  grpc_slice details = status ? grpc_slice_from_copied_string(pd_status_message(status)) : grpc_empty_slice();
-  grpc_op ops[4] = {
-      {.op = GRPC_OP_SEND_INITIAL_METADATA},
-      {.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
-       .data.send_status_from_server = {.status = (grpc_status_code)pd_status_code(status),
-                                        .status_details = status ? &details : NULL}},
-  };
-  size_t count = 2;
-  if (!status)
-    ops[count++] =
-        (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->answer_buffer};
-  if (!atomic_exchange(&call->close_claimed, true)) ops[count++] = close_op(call);
-  // The batch may complete on the network thread before gRPC has finished with the call on this one.
+// The batch may complete on the network thread before gRPC has finished with the call on this one.
+static void start_batch(pd_rpc_call *call, const grpc_op *ops, size_t count, pd_rpc_event *event) {
   atomic_fetch_add(&call->refs, 1);
-  pd_rpc_start_batch(call->call, ops, count, &call->answered);
+  pd_rpc_start_batch(call->call, ops, count, event);
   release_call(call);
+}
+
+// The operations that send `outgoing_buffer`, if there is one, after the headers that must come first.
+static size_t add_send_ops(pd_rpc_call *call, grpc_op *ops) {
+  size_t count = 0;
+  if (!call->sent_headers) ops[count++] = (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA};
+  call->sent_headers = true;
+  if (call->outgoing_buffer)
+    ops[count++] =
+        (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->outgoing_buffer};
+  return count;
+}
+
+void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
+  if (message && !status) status = pd_rpc_make_buffer(message, &call->outgoing_buffer);
+  if (message) pd_writer_clear(message);
+  grpc_slice details = status ? grpc_slice_from_copied_string(pd_status_message(status)) : grpc_empty_slice();
+  grpc_op ops[4];
+  size_t count = add_send_ops(call, ops);
+  ops[count++] =
+      (grpc_op){.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
+                .data.send_status_from_server = {.status = (grpc_status_code)pd_status_code(status),
+                                                 .status_details = status ? &details : NULL}};
+  if (!atomic_exchange(&call->close_claimed, true)) ops[count++] = close_op(call);
+  start_batch(call, ops, count, &call->answered);
   grpc_slice_unref(details);
   pd_status_release(status);
+}
+
+static pd_status *open_request(pd_rpc_call *call) {
+  return pd_rpc_read_buffer(call->request_buffer, &call->request_arena, &call->request);
+}
+
+static void on_read(pd_rpc_event *event, PD_UNUSED bool ok) {
+  pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, reading.event);
+  pd_status *status = call->request_buffer ? open_request(call) : NULL;
+  // Without memory for the request, it reads as a malformed one.
+  if (status) call->request.malformed = true;
+  pd_status_release(status);
+  call->reading.then(call->reading.context, call->request_buffer != NULL);
+}
+
+void pd_rpc_read(pd_rpc_call *call, pd_rpc_then_fn *then, void *context) {
+  pd_rpc_drop_request(call);
+  call->reading = (stream_step){{on_read}, then, context};
+  grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->request_buffer};
+  start_batch(call, &op, 1, &call->reading.event);
+}
+
+static void on_written(pd_rpc_event *event, bool ok) {
+  pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, writing.event);
+  grpc_byte_buffer_destroy(call->outgoing_buffer);
+  call->outgoing_buffer = NULL;
+  call->writing.then(call->writing.context, ok);
+}
+
+pd_status *pd_rpc_write(pd_rpc_call *call, pd_writer *message, pd_rpc_then_fn *then, void *context) {
+  PD_TRY(pd_rpc_make_buffer(message, &call->outgoing_buffer));
+  call->writing = (stream_step){{on_written}, then, context};
+  grpc_op ops[2];
+  start_batch(call, ops, add_send_ops(call, ops), &call->writing.event);
+  return NULL;
 }
 
 static void dispatch(pd_rpc_call *call) {
   const route *own = call->route;
   pd_status *status = !own->method ? call->server->refuse(pd_rpc_slice_bytes(&call->details.method))
-                      : !call->request_buffer
-                          ? pd_invalid("the call to %s has no request", own->method->path)
-                          : pd_rpc_read_buffer(call->request_buffer, &call->arena, &call->request);
+                      : !call->request_buffer ? pd_invalid("the call to %s has no request", own->method->path)
+                                              : open_request(call);
   if (status || !own->method) {
     pd_rpc_answer(call, status, NULL);
   } else {
@@ -196,6 +247,7 @@ void pd_rpc_drop_request(pd_rpc_call *call) {
   if (call->request_buffer) grpc_byte_buffer_destroy(call->request_buffer);
   call->request_buffer = NULL;
   call->request = (pd_reader){0};
+  pd_arena_clear(&call->request_arena);
 }
 
 pd_arena *pd_rpc_arena(pd_rpc_call *call) {
@@ -204,6 +256,12 @@ pd_arena *pd_rpc_arena(pd_rpc_call *call) {
 
 pd_cancel *pd_rpc_cancel(pd_rpc_call *call) {
   return &call->cancel;
+}
+
+void pd_rpc_abandon(pd_rpc_call *call, pd_status *reason) {
+  atomic_fetch_add(&call->refs, 1);
+  pd_cancel_fire(&call->cancel, reason);
+  release_call(call);
 }
 
 // ---- The server ----

@@ -1,7 +1,7 @@
-// A gRPC server for unary calls.
+// A gRPC server for unary and streaming calls.
 //
-// A handler is called on a network thread with the request already read. It, or anything it hands the call
-// to, answers exactly once, from any thread, and must not touch the call afterwards.
+// A handler is called on a network thread with the first request already read. It, or anything it hands the
+// call to, answers exactly once, from any thread, and must not touch the call afterwards.
 #pragma once
 
 #include "common/base/cancel.h"
@@ -47,5 +47,17 @@ pd_arena *pd_rpc_arena(pd_rpc_call *call);
 // Fires if the client cancels, disconnects or passes its deadline. Remove hooks before answering.
 pd_cancel *pd_rpc_cancel(pd_rpc_call *call);
 
-// Sends `status` if there is one, else `message`, where NULL is an empty message. Consumes both.
+// Fires that token from the server's side. Consumes `reason`. The call is still to be answered.
+void pd_rpc_abandon(pd_rpc_call *call, pd_status *reason);
+
+// For streams. One read and one write may be under way, and neither when the call is answered. `then` runs on
+// a network thread. After a read, `ok` says that the request has been replaced by the next; otherwise the
+// stream has ended. After a write, which consumes `message`, it says that the client is still there.
+typedef void pd_rpc_then_fn(void *context, bool ok);
+void pd_rpc_read(pd_rpc_call *call, pd_rpc_then_fn *then, void *context);
+PD_MUST_USE pd_status *pd_rpc_write(pd_rpc_call *call, pd_writer *message, pd_rpc_then_fn *then,
+                                    void *context);
+
+// Ends the call with `status` if there is one. Else it sends `message` first, unless that is NULL. Consumes
+// both.
 void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message);

@@ -84,13 +84,16 @@ static pd_status *too_large(pd_dtype dtype, pd_dims dims, int64_t count) {
                   pd_live_bytes(), pd_memory_budget());
 }
 
-pd_status *pd_tensor_check_size(pd_dtype dtype, pd_dims dims, size_t *out_bytes) {
+pd_status *pd_tensor_count_bytes(pd_dtype dtype, pd_dims dims, size_t *out_bytes) {
   int64_t count;
   PD_TRY(pd_dims_count(dims, &count));
-  if (__builtin_mul_overflow(count, pd_dtype_size(dtype), out_bytes) || !pd_fits_budget(*out_bytes)) {
-    return too_large(dtype, dims, count);
-  }
-  return NULL;
+  return __builtin_mul_overflow(count, pd_dtype_size(dtype), out_bytes) ? too_large(dtype, dims, count)
+                                                                        : NULL;
+}
+
+pd_status *pd_tensor_check_size(pd_dtype dtype, pd_dims dims, size_t *out_bytes) {
+  PD_TRY(pd_tensor_count_bytes(dtype, dims, out_bytes));
+  return pd_fits_budget(*out_bytes) ? NULL : too_large(dtype, dims, pd_dims_product(dims));
 }
 
 static pd_tensor *allocate(pd_dtype dtype, pd_dims dims, int64_t count, size_t bytes) {

@@ -40,6 +40,9 @@ PD_MUST_USE pd_status *pd_tensor_new_from(pd_dtype dtype, pd_dims dims, const vo
                                           pd_tensor **out_tensor);
 PD_MUST_USE pd_status *pd_tensor_clone(const pd_tensor *tensor, pd_tensor **out_tensor);
 
+// What the elements would take, whatever the budget.
+PD_MUST_USE pd_status *pd_tensor_count_bytes(pd_dtype dtype, pd_dims dims, size_t *out_bytes);
+
 // The errors that pd_tensor_new would give now, without allocating.
 PD_MUST_USE pd_status *pd_tensor_check_size(pd_dtype dtype, pd_dims dims, size_t *out_bytes);
 

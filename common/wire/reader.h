@@ -48,5 +48,6 @@ bool pd_read_field(pd_reader *reader, pd_field *out_field);
 // INVALID_ARGUMENT, naming `message_name`, if the reader met malformed bytes.
 PD_MUST_USE pd_status *pd_reader_check(const pd_reader *reader, const char *message_name);
 
-// The unread bytes in one piece: borrowed if they already are, else joined in `arena`.
+// The unread bytes in one piece: borrowed if they already are, else joined in `arena`, which a reader of one
+// piece does not need.
 PD_MUST_USE pd_status *pd_reader_join(pd_reader reader, pd_arena *arena, pd_bytes *out_bytes);

@@ -120,6 +120,13 @@ void pd_step_release(pd_step *step) {
   if (crowded_out) drop_ownerless(crowded_out);
 }
 
+void pd_step_discard(pd_step *step) {
+  pthread_mutex_lock(&step->steps->mutex);
+  if (step->holders == 1) unlist_locked(step);
+  pthread_mutex_unlock(&step->steps->mutex);
+  pd_step_release(step);
+}
+
 // Ends a hold that the caller took for this.
 static void fail_and_release(pd_step *step, pd_status *reason) {
   pd_cancel_fire(&step->cancel, reason);

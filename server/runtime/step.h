@@ -39,6 +39,9 @@ void pd_steps_destroy(pd_steps *steps);  // needs no step to be held
 PD_MUST_USE pd_status *pd_step_acquire(pd_steps *steps, int64_t id, pd_step **out_step);
 void pd_step_release(pd_step *step);
 
+// Releases the step and, if nobody else holds it, drops its tensors and its error at once.
+void pd_step_discard(pd_step *step);
+
 // As pd_step_acquire, for a run. Call pd_step_end_run before the caller can learn that the run is over.
 PD_MUST_USE pd_status *pd_step_begin_run(pd_steps *steps, int64_t id, pd_step **out_step);
 void pd_step_end_run(pd_step *step);

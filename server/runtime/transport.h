@@ -9,7 +9,7 @@
 typedef struct pd_remote_receive {
   const pd_cluster_task *from;
   int64_t step_id;
-  pd_bytes key;
+  pd_bytes key;  // an incarnation of sixteen zeros stands for whatever the sender's is now
   pd_cancel *cancel;
   // Owns `status` and `tensor`; both NULL is a dead tensor.
   void (*done)(struct pd_remote_receive *receive, pd_status *status, pd_tensor *tensor);

@@ -1,11 +1,16 @@
 #include "server/service/peers.h"
 
+#include <inttypes.h>
+#include <stdio.h>
+
 #include "common/base/alloc.h"
 #include "common/base/log.h"
 #include "common/base/system.h"
 #include "common/base/table.h"
+#include "common/cluster/device_name.h"
 #include "common/rpc/client.h"
 #include "common/wire/message.h"
+#include "server/runtime/rendezvous.h"
 #include "server/service/worker_codec.h"
 #include "tensorflow/worker.pb-c.h"
 
@@ -25,6 +30,8 @@ typedef struct peer {
   int64_t last_used;
   int64_t unreachable_since, next_report;  // 0 while it is connected, or nothing waits for it
   bool reported;
+  uint64_t *incarnations;  // of its CPUs, as last asked for
+  size_t device_count;
   struct peer *next_to_probe;  // for pd_peers_check
 } peer;
 
@@ -41,6 +48,9 @@ typedef struct tensor_call {
   peer *peer;
   pd_remote_receive *receive;
   int64_t request_id;
+  int open_device;  // the sender's ordinal if the key leaves its incarnation open, else -1
+  bool asked;       // the peer for its incarnations
+  char key[];       // with that incarnation filled in
 } tensor_call;
 
 static peer *peer_of(pd_table_entry *entry) {
@@ -51,6 +61,7 @@ static void free_peer(peer *own) {
   pd_rpc_channel_free(own->channel);
   pd_free(own->address);
   pd_free(own->name);
+  pd_free(own->incarnations);
   pd_free(own);
 }
 
@@ -106,21 +117,112 @@ static void acknowledge(peer *own, int64_t request_id) {
   start_side_call(own, PD_WORKER_METHOD("MarkRecvFinished"), &request, on_acknowledged);
 }
 
+static pd_status *ask_for_incarnations(tensor_call *call);
+
+static void finish_call(tensor_call *call, pd_status *status, pd_tensor *tensor, bool require_ack) {
+  peer *own = call->peer;
+  if (pd_status_code(status) == PD_UNAVAILABLE && status != pd_cancel_reason(call->receive->cancel)) {
+    status = pd_status_prefix(status, "receiving from %s at %s", own->name, own->address);
+  }
+  call->receive->done(call->receive, status, tensor);
+  if (require_ack) {
+    acknowledge(own, call->request_id);
+  } else {
+    end_call(own);
+  }
+  pd_free(call);
+}
+
 static void on_tensor(void *context, pd_status *status, pd_reader reply) {
-  tensor_call call = *(tensor_call *)context;
-  pd_free(context);
+  tensor_call *call = context;
   pd_tensor *tensor = NULL;
   bool require_ack = false;
+  if (call->open_device >= 0 && !call->asked && pd_status_code(status) == PD_ABORTED &&
+      strstr(pd_status_message(status), "different device incarnation")) {
+    pd_status_release(status);
+    status = ask_for_incarnations(call);
+    if (!status) return;
+  }
   if (!status) status = pd_read_recv_tensor_response(reply, &tensor, &require_ack);
-  if (pd_status_code(status) == PD_UNAVAILABLE && status != pd_cancel_reason(call.receive->cancel)) {
-    status = pd_status_prefix(status, "receiving from %s at %s", call.peer->name, call.peer->address);
+  finish_call(call, status, tensor, require_ack);
+}
+
+static pd_status *send_for_step(tensor_call *call, const char *path, pd_writer *request,
+                                pd_rpc_done_fn *done) {
+  pd_rpc_options options = {.path = path, .wait_for_connection = true, .cancel = call->receive->cancel};
+  return pd_rpc_send(call->peer->channel, &options, request, done, call);
+}
+
+// Returns false if it is not known.
+static bool fill_in_incarnation(tensor_call *call) {
+  peer *own = call->peer;
+  char digits[17];
+  pthread_mutex_lock(&own->peers->mutex);
+  bool known = (size_t)call->open_device < own->device_count;
+  if (known) snprintf(digits, sizeof digits, "%016" PRIx64, own->incarnations[call->open_device]);
+  pthread_mutex_unlock(&own->peers->mutex);
+  if (known) memcpy((char *)memchr(call->key, ';', call->receive->key.size) + 1, digits, sizeof digits - 1);
+  return known;
+}
+
+static pd_status *request_tensor(tensor_call *call) {
+  if (call->open_device >= 0 && !fill_in_incarnation(call)) {
+    PD_REQUIRE(!call->asked, "%s has no CPU:%d", call->peer->name, call->open_device);
+    return ask_for_incarnations(call);
   }
-  call.receive->done(call.receive, status, tensor);
-  if (require_ack) {
-    acknowledge(call.peer, call.request_id);
-  } else {
-    end_call(call.peer);
+  call->request_id = (int64_t)pd_random_id();
+  pd_writer request = {0};
+  pd_write_recv_tensor_request(
+      &request, &(pd_recv_tensor_request){
+                    call->receive->step_id, call->request_id, {call->key, call->receive->key.size}});
+  return send_for_step(call, PD_WORKER_METHOD("RecvTensor"), &request, on_tensor);
+}
+
+static pd_status *note_incarnations(peer *own, pd_reader reply, pd_arena *arena) {
+  Tensorflow__GetStatusResponse *response;
+  PD_TRY(pd_message_parse(&tensorflow__get_status_response__descriptor, reply, arena, &response));
+  uint64_t *incarnations = pd_calloc(response->n_device_attributes, sizeof *incarnations);
+  if (!incarnations) return pd_out_of_memory();
+  size_t count = 0;
+  for (size_t i = 0; i < response->n_device_attributes; i++) {
+    const Tensorflow__DeviceAttributes *device = response->device_attributes[i];
+    if (strcmp(device->device_type, "CPU") == 0) incarnations[count++] = device->incarnation;
   }
+  pthread_mutex_lock(&own->peers->mutex);
+  pd_free(own->incarnations);
+  own->incarnations = incarnations;
+  own->device_count = count;
+  pthread_mutex_unlock(&own->peers->mutex);
+  return NULL;
+}
+
+static void on_incarnations(void *context, pd_status *status, pd_reader reply) {
+  tensor_call *call = context;
+  pd_arena arena = {0};
+  if (!status) status = note_incarnations(call->peer, reply, &arena);
+  pd_arena_clear(&arena);
+  if (!status) status = request_tensor(call);
+  if (status) finish_call(call, status, NULL, false);
+}
+
+static pd_status *ask_for_incarnations(tensor_call *call) {
+  call->asked = true;
+  return send_for_step(call, PD_WORKER_METHOD("GetStatus"), &(pd_writer){0}, on_incarnations);
+}
+
+static pd_status *start_call(peer *own, pd_remote_receive *receive) {
+  pd_bytes device;
+  uint64_t incarnation;
+  pd_device_name name = {.ordinal = -1};
+  PD_TRY(pd_key_parse(receive->key, &device, &incarnation));
+  if (!incarnation) PD_TRY(pd_device_name_parse(device, &name));
+  tensor_call *call = pd_malloc(sizeof *call + receive->key.size);
+  if (!call) return pd_out_of_memory();
+  *call = (tensor_call){.peer = own, .receive = receive, .open_device = name.ordinal};
+  memcpy(call->key, receive->key.data, receive->key.size);
+  pd_status *status = request_tensor(call);
+  if (status) pd_free(call);
+  return status;
 }
 
 static pd_status *receive_tensor(pd_transport *transport, pd_remote_receive *receive) {
@@ -134,21 +236,9 @@ static pd_status *receive_tensor(pd_transport *transport, pd_remote_receive *rec
   }
   pthread_mutex_unlock(&peers->mutex);
   if (status) return status;
-
-  tensor_call *call = pd_malloc(sizeof *call);
-  if (call) {
-    *call = (tensor_call){own, receive, (int64_t)pd_random_id()};
-    pd_writer request = {0};
-    pd_write_recv_tensor_request(&request,
-                                 &(pd_recv_tensor_request){receive->step_id, call->request_id, receive->key});
-    pd_rpc_options options = {
-        .path = PD_WORKER_METHOD("RecvTensor"), .wait_for_connection = true, .cancel = receive->cancel};
-    status = pd_rpc_send(own->channel, &options, &request, on_tensor, call);
-    if (!status) return NULL;
-  }
-  pd_free(call);
-  end_call(own);
-  return status ? status : pd_out_of_memory();
+  status = start_call(own, receive);
+  if (status) end_call(own);
+  return status;
 }
 
 // ---- Watching ----

@@ -7,55 +7,17 @@
 #include "common/base/system.h"
 #include "common/base/text.h"
 #include "common/wire/message.h"
+#include "server/service/unary.h"
 #include "server/service/worker_codec.h"
 #include "tensorflow/worker.pb-c.h"
 
 // What TensorFlow reports for every CPU device. Nothing enforces it.
 #define REPORTED_MEMORY_LIMIT ((int64_t)256 << 20)
 
-// A method whose messages are protobuf-c's.
-typedef pd_status *method_fn(pd_worker_service *service, const void *request, pd_writer *reply);
-
-static void serve(pd_worker_service *service, pd_rpc_call *call, const ProtobufCMessageDescriptor *type,
-                  method_fn *method) {
-  const void *request = NULL;
-  pd_writer reply = {0};
-  pd_arena arena = {0};
-  pd_status *status = pd_message_parse(type, pd_rpc_request(call), &arena, &request);
-  pd_rpc_drop_request(call);
-  if (!status) status = method(service, request, &reply);
-  pd_arena_clear(&arena);
-  pd_rpc_answer(call, status, &reply);
-}
-
-typedef struct deferred_call {
-  pd_task task;
-  pd_worker_service *service;
-  pd_rpc_call *call;
-  const ProtobufCMessageDescriptor *type;
-  method_fn *method;
-} deferred_call;
-
-static void serve_deferred(pd_task *task) {
-  const deferred_call *own = PD_CONTAINER_OF(task, deferred_call, task);
-  serve(own->service, own->call, own->type, own->method);
-}
-
-// For methods that compile or free graphs and variables, which can take long.
-static void serve_on_pool(pd_worker_service *service, pd_rpc_call *call,
-                          const ProtobufCMessageDescriptor *type, method_fn *method) {
-  deferred_call *own = pd_arena_alloc(pd_rpc_arena(call), 1, sizeof *own);
-  if (!own) {
-    pd_rpc_answer(call, pd_out_of_memory(), NULL);
-    return;
-  }
-  *own = (deferred_call){.service = service, .call = call, .type = type, .method = method};
-  pd_pool_submit(service->runtime->pool, &own->task, serve_deferred);
-}
-
 // ---- Devices and sessions ----
 
-static pd_status *get_status(pd_worker_service *service, PD_UNUSED const void *request, pd_writer *reply) {
+static pd_status *get_status(void *context, PD_UNUSED const void *request, pd_writer *reply) {
+  pd_worker_service *service = context;
   const pd_runtime *runtime = service->runtime;
   for (int i = 0; i < runtime->device_count; i++) {
     Tensorflow__Empty locality = TENSORFLOW__EMPTY__INIT;
@@ -88,8 +50,8 @@ static pd_status *read_cluster(const Tensorflow__ClusterDef *proto, pd_cluster *
   return NULL;
 }
 
-static pd_status *create_session(pd_worker_service *service, const void *message,
-                                 PD_UNUSED pd_writer *reply) {
+static pd_status *create_session(void *context, const void *message, PD_UNUSED pd_writer *reply) {
+  pd_worker_service *service = context;
   const Tensorflow__CreateWorkerSessionRequest *request = message;
   const Tensorflow__ServerDef *server = request->server_def;
   pd_session_spec spec = {.handle = request->session_handle,
@@ -111,8 +73,8 @@ static pd_status *create_session(pd_worker_service *service, const void *message
   return status;
 }
 
-static pd_status *delete_session(pd_worker_service *service, const void *message,
-                                 PD_UNUSED pd_writer *reply) {
+static pd_status *delete_session(void *context, const void *message, PD_UNUSED pd_writer *reply) {
+  pd_worker_service *service = context;
   const Tensorflow__DeleteWorkerSessionRequest *request = message;
   pd_runtime_delete_session(service->runtime, pd_bytes_of(request->session_handle));
   pd_abandon_partial_runs(service, false);
@@ -126,7 +88,8 @@ static pd_status *find_session(pd_worker_service *service, bool created, const c
   return pd_runtime_find_session(service->runtime, pd_bytes_of(created ? handle : ""), out_session);
 }
 
-static pd_status *register_graph(pd_worker_service *service, const void *message, pd_writer *reply) {
+static pd_status *register_graph(void *context, const void *message, pd_writer *reply) {
+  pd_worker_service *service = context;
   const Tensorflow__RegisterGraphRequest *request = message;
   static const Tensorflow__GraphDef empty = TENSORFLOW__GRAPH_DEF__INIT;
   pd_session *session;
@@ -145,8 +108,8 @@ static pd_status *register_graph(pd_worker_service *service, const void *message
   return status;
 }
 
-static pd_status *deregister_graph(pd_worker_service *service, const void *message,
-                                   PD_UNUSED pd_writer *reply) {
+static pd_status *deregister_graph(void *context, const void *message, PD_UNUSED pd_writer *reply) {
+  pd_worker_service *service = context;
   const Tensorflow__DeregisterGraphRequest *request = message;
   pd_session *session;
   PD_TRY(find_session(service, request->create_worker_session_called, request->session_handle, &session));
@@ -163,15 +126,16 @@ pd_status *pd_unknown_graph(pd_bytes handle) {
 
 // ---- Clean-up ----
 
-static pd_status *clean_up_step(pd_worker_service *service, const void *message, PD_UNUSED pd_writer *reply) {
+static pd_status *clean_up_step(void *context, const void *message, PD_UNUSED pd_writer *reply) {
+  pd_worker_service *service = context;
   const Tensorflow__CleanupGraphRequest *request = message;
   pd_steps_clean_up(&service->runtime->steps, request->step_id);
   pd_abandon_partial_run(service, request->step_id);
   return NULL;
 }
 
-static pd_status *clean_up_containers(pd_worker_service *service, const void *message,
-                                      PD_UNUSED pd_writer *reply) {
+static pd_status *clean_up_containers(void *context, const void *message, PD_UNUSED pd_writer *reply) {
+  pd_worker_service *service = context;
   const Tensorflow__CleanupAllRequest *request = message;
   pd_runtime *runtime = service->runtime;
   if (!request->n_container) pd_store_clear_container(runtime->store, pd_bytes_of(runtime->job));
@@ -181,26 +145,26 @@ static pd_status *clean_up_containers(pd_worker_service *service, const void *me
 }
 
 // The acknowledgement frees a cached RecvTensor reply. paramd caches none and never asks for one.
-static pd_status *mark_received(PD_UNUSED pd_worker_service *service, PD_UNUSED const void *message,
+static pd_status *mark_received(PD_UNUSED void *context, PD_UNUSED const void *message,
                                 PD_UNUSED pd_writer *reply) {
   return NULL;
 }
 
 // ---- The service ----
 
-#define HANDLER(method, how, request_type)                                 \
-  static void handle_##method(void *service, pd_rpc_call *call) {          \
-    how(service, call, &tensorflow__##request_type##__descriptor, method); \
-  }
+// Compiling, and freeing graphs and variables, can take long.
+#define INLINE(method, type) PD_UNARY_HANDLER(method, tensorflow__##type##__descriptor, NULL)
+#define ON_POOL(method, type) \
+  PD_UNARY_HANDLER(method, tensorflow__##type##__descriptor, ((pd_worker_service *)service)->runtime->pool)
 
-HANDLER(get_status, serve, empty)
-HANDLER(create_session, serve_on_pool, create_worker_session_request)
-HANDLER(delete_session, serve_on_pool, delete_worker_session_request)
-HANDLER(register_graph, serve_on_pool, register_graph_request)
-HANDLER(deregister_graph, serve_on_pool, deregister_graph_request)
-HANDLER(clean_up_step, serve, cleanup_graph_request)
-HANDLER(clean_up_containers, serve_on_pool, cleanup_all_request)
-HANDLER(mark_received, serve, mark_recv_finished_request)
+INLINE(get_status, empty)
+ON_POOL(create_session, create_worker_session_request)
+ON_POOL(delete_session, delete_worker_session_request)
+ON_POOL(register_graph, register_graph_request)
+ON_POOL(deregister_graph, deregister_graph_request)
+INLINE(clean_up_step, cleanup_graph_request)
+ON_POOL(clean_up_containers, cleanup_all_request)
+INLINE(mark_received, mark_recv_finished_request)
 
 static const pd_rpc_method methods[] = {
     {PD_WORKER_METHOD("GetStatus"), handle_get_status},

@@ -15,7 +15,7 @@ for module in sorted((HERE / "op_cases").glob("*.py")):
 
 # The ops that TensorFlow has too.
 OPS = [name for name in differential.declarations() if op_def_registry.get(name)]
-OWN_OPS = []
+OWN_OPS = ["StarRunGraph"]  # test_native.py runs it
 
 
 def test_only_the_listed_ops_are_unknown_to_tensorflow():

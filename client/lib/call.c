@@ -1,0 +1,240 @@
+// A call's life: its checks, deadline, cancellation, second attempt and end.
+#include <event2/event.h>
+#include <semaphore.h>
+#include <stdio.h>
+
+#include "client/lib/client.h"
+#include "common/base/alloc.h"
+#include "common/base/system.h"
+
+// Added to the connection's time-out when a graph is registered again.
+#define COMPILE_ALLOWANCE (20 * PD_SECOND)
+
+// ---- Values ----
+
+pd_outgoing pd_outgoing_of_value(const pd_value *value) {
+  if (value->dead) return (pd_outgoing){.name = pd_bytes_of(value->name)};
+  return (pd_outgoing){.name = pd_bytes_of(value->name),
+                       .dtype = value->dtype,
+                       .dims = {value->rank, value->shape},
+                       .content = {value->data, value->size}};
+}
+
+pd_value pd_value_of_outgoing(const pd_outgoing *outgoing) {
+  return (pd_value){outgoing->name.data,    outgoing->dtype,        outgoing->dims.rank, outgoing->dims.sizes,
+                    outgoing->content.data, outgoing->content.size, !outgoing->dtype};
+}
+
+// Only what could not be put on the wire. The daemon checks the rest.
+static pd_status *check_spec(const pd_run_spec *spec) {
+  PD_REQUIRE(spec->timeout_ms >= 0, "the time-out is negative");
+  for (size_t i = 0; i < spec->feed_count; i++) {
+    const pd_value *feed = &spec->feeds[i];
+    PD_REQUIRE(feed->name && strlen(feed->name) <= PD_MAX_TENSOR_NAME,
+               "feed %zu needs a name of at most %d bytes", i, PD_MAX_TENSOR_NAME);
+    if (feed->dead) continue;
+    PD_REQUIRE(feed->dtype, "the feed '%s' has no type", feed->name);
+    PD_REQUIRE(feed->rank >= 0 && feed->rank <= PD_MAX_RANK, "the feed '%s' has rank %d, and the limit is %d",
+               feed->name, feed->rank, PD_MAX_RANK);
+    PD_REQUIRE((feed->shape || !feed->rank) && (feed->data || !feed->size),
+               "the feed '%s' has a NULL shape or data", feed->name);
+  }
+  for (size_t i = 0; i < spec->buffer_count; i++) {
+    PD_REQUIRE(spec->buffers[i].name && (spec->buffers[i].data || !spec->buffers[i].capacity),
+               "buffer %zu has a NULL name or data", i);
+  }
+  return NULL;
+}
+
+pd_run_head pd_call_head(const pd_call *call) {
+  return (pd_run_head){.handle = pd_bytes_of(call->subgraph->handle),
+                       .has_step = call->spec.graph_count != 0,
+                       .step_id = call->spec.step_id,
+                       .graph_count = call->spec.graph_count};
+}
+
+// ---- Ending ----
+
+void pd_call_release(pd_call *call) {
+  if (!call || atomic_fetch_sub(&call->refs, 1) != 1) return;
+  pd_cancel_destroy(&call->cancel);
+  pd_subgraph_free(call->subgraph);
+  pd_free(call);
+}
+
+// Consumes `status`.
+static void finish(pd_call *call, pd_status *status) {
+  pd_client *client = call->subgraph->client;
+  if (call->deadline) event_free(call->deadline);
+  pd_cancel_remove(&client->closing, &call->on_closing);
+  pd_cancel_remove(&call->cancel, &call->on_cancel);
+  if (!status) status = pd_result_check(call->result);
+  if (status) pd_result_free(call->result);
+  call->done(call->spec.context, status, status ? NULL : call->result);
+  pd_call_release(call);
+  pd_client_end_work(client);
+}
+
+static bool is_unknown_handle(const pd_call *call, const pd_status *status) {
+  if (pd_status_code(status) != PD_NOT_FOUND) return false;
+  char expected[256];
+  snprintf(expected, sizeof expected, PD_UNKNOWN_HANDLE_FORMAT,
+           PD_BYTES_ARGS(pd_bytes_of(call->subgraph->handle)));
+  return strcmp(pd_status_message(status), expected) == 0;
+}
+
+static void on_registered_again(void *context, pd_status *status, PD_UNUSED pd_reader reply) {
+  pd_call *call = context;
+  if (status) {
+    finish(call, pd_status_prefix(status, "registering the graph again"));
+  } else {
+    pd_client_submit(call->subgraph->client, call);
+  }
+}
+
+static void release_subgraph(void *subgraph) {
+  pd_subgraph_free(subgraph);
+}
+
+void pd_call_attempt_ended(pd_call *call, pd_status *status) {
+  pd_subgraph *subgraph = call->subgraph;
+  if (!call->registered_again && subgraph->registration.size && is_unknown_handle(call, status)) {
+    call->registered_again = true;
+    pd_status_release(status);
+    pd_writer request = {0};
+    atomic_fetch_add(&subgraph->refs, 1);
+    pd_write_loan(&request, (pd_bytes){subgraph->registration.bytes, subgraph->registration.size},
+                  release_subgraph, subgraph);
+    pd_rpc_options options = {.path = PD_NATIVE_METHOD("RegisterGraph"),
+                              .wait_for_connection = true,
+                              .cancel = &call->cancel,
+                              .timeout = subgraph->client->connect_timeout + COMPILE_ALLOWANCE};
+    status = pd_rpc_send(subgraph->client->channel, &options, &request, on_registered_again, call);
+    if (!status) return;
+  }
+  finish(call, status);
+}
+
+// ---- Cancelling: a gRPC attempt watches the token, and the loop withdraws any other ----
+
+static void withdraw(pd_task *task) {
+  pd_call *call = PD_CONTAINER_OF(task, pd_call, withdrawal);
+  pd_client *client = call->subgraph->client;
+  pthread_mutex_lock(&client->mutex);
+  bool was_waiting = call->waiting.linked;
+  if (was_waiting) pd_list_remove(&client->waiting, &call->waiting);
+  bool withdrawn = was_waiting || pd_star_path_withdraw_locked(client, call);
+  pthread_mutex_unlock(&client->mutex);
+  if (withdrawn) finish(call, pd_status_retain(pd_cancel_reason(&call->cancel)));
+  pd_call_release(call);
+  pd_client_end_work(client);
+}
+
+// The call cannot finish meanwhile, so the client is still open.
+static void on_cancel(pd_cancel_hook *hook, PD_UNUSED pd_status *reason) {
+  pd_call *call = PD_CONTAINER_OF(hook, pd_call, on_cancel);
+  pd_client *client = call->subgraph->client;
+  pthread_mutex_lock(&client->mutex);
+  client->busy++;
+  pthread_mutex_unlock(&client->mutex);
+  atomic_fetch_add(&call->refs, 1);
+  pd_loop_post(client->loop, &call->withdrawal, withdraw);
+}
+
+void pd_call_cancel(pd_call *call) {
+  pd_cancel_fire(&call->cancel, pd_error(PD_CANCELLED, "the call was cancelled"));
+}
+
+static void on_closing(pd_cancel_hook *hook, pd_status *reason) {
+  pd_cancel_fire(&PD_CONTAINER_OF(hook, pd_call, on_closing)->cancel, pd_status_retain(reason));
+}
+
+static void on_deadline(PD_UNUSED evutil_socket_t unused, PD_UNUSED short what, void *context) {
+  pd_call *call = context;
+  pd_cancel_fire(&call->cancel, pd_error(PD_DEADLINE_EXCEEDED, "the call took more than %lld ms",
+                                         (long long)call->spec.timeout_ms));
+}
+
+// ---- Starting ----
+
+static pd_status *new_call(pd_subgraph *subgraph, const pd_run_spec *spec, pd_done_fn *done,
+                           pd_call **out_call) {
+  pd_call *call = pd_malloc(sizeof *call);
+  if (!call) return pd_out_of_memory();
+  *call = (pd_call){
+      .refs = 1, .subgraph = subgraph, .spec = *spec, .done = done, .result = pd_result_new(&call->spec)};
+  if (call->result && spec->timeout_ms)
+    call->deadline = evtimer_new(pd_loop_base(subgraph->client->loop), on_deadline, call);
+  if (!call->result || (spec->timeout_ms && !call->deadline)) {
+    pd_result_free(call->result);
+    pd_free(call);
+    return pd_out_of_memory();
+  }
+  pd_cancel_init(&call->cancel);
+  atomic_fetch_add(&subgraph->refs, 1);
+  *out_call = call;
+  return NULL;
+}
+
+pd_status *pd_run_async(pd_subgraph *subgraph, const pd_run_spec *spec, pd_done_fn *done,
+                        pd_call **out_call) {
+  static const pd_run_spec nothing;
+  if (!spec) spec = &nothing;
+  PD_REQUIRE(subgraph && done, "the subgraph or the callback is NULL");
+  PD_TRY(check_spec(spec));
+  pd_client *client = subgraph->client;
+  PD_TRY(pd_client_begin_work(client));
+  pd_call *call;
+  pd_status *status = new_call(subgraph, spec, done, &call);
+  if (status) {
+    pd_client_end_work(client);
+    return status;
+  }
+  if (out_call) {
+    atomic_fetch_add(&call->refs, 1);
+    *out_call = call;
+  }
+  pd_cancel_add_or_run(&call->cancel, &call->on_cancel, on_cancel);
+  pd_cancel_add_or_run(&client->closing, &call->on_closing, on_closing);
+  int64_t timeout = PD_MIN(spec->timeout_ms, INT32_MAX);
+  if (call->deadline) event_add(call->deadline, &(struct timeval){timeout / 1000, timeout % 1000 * 1000});
+  pd_client_submit(client, call);
+  return NULL;
+}
+
+typedef struct blocking_run {
+  const pd_run_spec *spec;
+  pd_status *status;
+  pd_result *result;
+  sem_t finished;
+} blocking_run;
+
+static void relay_fetch(void *context, const pd_value *fetch) {
+  const pd_run_spec *spec = ((blocking_run *)context)->spec;
+  spec->on_fetch(spec->context, fetch);
+}
+
+static void wake_caller(void *context, pd_status *status, pd_result *result) {
+  blocking_run *own = context;
+  own->status = status;
+  own->result = result;
+  sem_post(&own->finished);
+}
+
+pd_status *pd_run(pd_subgraph *subgraph, const pd_run_spec *spec, pd_result **out_result) {
+  blocking_run own = {.spec = spec};
+  pd_run_spec relayed = spec ? *spec : (pd_run_spec){0};
+  relayed.context = &own;
+  if (relayed.on_fetch) relayed.on_fetch = relay_fetch;
+  sem_init(&own.finished, 0, 0);
+  pd_status *status = pd_run_async(subgraph, &relayed, wake_caller, NULL);
+  while (!status && sem_wait(&own.finished) != 0) {
+  }
+  sem_destroy(&own.finished);
+  if (out_result && own.result) {
+    *out_result = own.result;
+  } else {
+    pd_result_free(own.result);
+  }
+  return status ? status : own.status;
+}

@@ -1,0 +1,241 @@
+// Connecting, choosing the path, and closing.
+#include "client/lib/client.h"
+
+#include <semaphore.h>
+
+#include "client/lib/threads.h"
+#include "common/base/alloc.h"
+#include "common/base/system.h"
+#include "common/star/socket.h"
+#include "paramd/v1/paramd.pb-c.h"
+
+#define DEFAULT_CONNECT_TIMEOUT (10 * PD_SECOND)
+// A firewall that drops Star's packets costs each connection this long before it falls back to gRPC.
+#define DIAL_TIMEOUT (2 * PD_SECOND)
+#define REASON_TIMEOUT (200 * PD_MILLISECOND)
+
+// ---- Work that closing waits for ----
+
+pd_status *pd_client_begin_work(pd_client *client) {
+  pthread_mutex_lock(&client->mutex);
+  pd_status *closed = pd_cancel_reason(&client->closing);
+  if (!closed) client->busy++;
+  pthread_mutex_unlock(&client->mutex);
+  return pd_status_retain(closed);
+}
+
+void pd_client_end_work(pd_client *client) {
+  pthread_mutex_lock(&client->mutex);
+  if (--client->busy == 0) pthread_cond_broadcast(&client->idle);
+  pthread_mutex_unlock(&client->mutex);
+}
+
+// ---- Blocking calls ----
+
+typedef struct question {
+  const ProtobufCMessageDescriptor *reply_type;
+  pd_arena *arena;
+  void *out_reply;
+  pd_status *status;
+  sem_t answered;
+} question;
+
+static void on_answer(void *context, pd_status *status, pd_reader reply) {
+  question *own = context;
+  own->status = status ? status : pd_message_parse(own->reply_type, reply, own->arena, own->out_reply);
+  sem_post(&own->answered);
+}
+
+static pd_status *ask(pd_client *client, pd_rpc_options options, pd_writer *request, question own) {
+  options.cancel = &client->closing;
+  sem_init(&own.answered, 0, 0);
+  pd_status *status = pd_rpc_send(client->channel, &options, request, on_answer, &own);
+  while (!status && sem_wait(&own.answered) != 0) {
+  }
+  sem_destroy(&own.answered);
+  return status ? status : own.status;
+}
+
+// Waits for the daemon to be there, and gives its status.
+static pd_status *reach(pd_client *client, pd_arena *arena, Paramd__V1__GetStatusResponse **out_status) {
+  question own = {
+      .reply_type = &paramd__v1__get_status_response__descriptor, .arena = arena, .out_reply = out_status};
+  pd_rpc_options options = {
+      .path = PD_NATIVE_METHOD("GetStatus"), .wait_for_connection = true, .timeout = client->connect_timeout};
+  pd_status *status = ask(client, options, &(pd_writer){0}, own);
+  if (pd_status_code(status) == PD_DEADLINE_EXCEEDED) {
+    // Only a call that does not wait learns the reason.
+    pd_status_release(status);
+    status =
+        ask(client, (pd_rpc_options){.path = options.path, .timeout = REASON_TIMEOUT}, &(pd_writer){0}, own);
+  }
+  if (pd_status_code(status) == PD_UNIMPLEMENTED) status = pd_status_prefix(status, "it is not a paramd");
+  status = pd_status_recode(status, PD_DEADLINE_EXCEEDED, PD_UNAVAILABLE);
+  return pd_status_prefix(status, "cannot reach %s", PD_ADDRESS_TEXT(&client->address));
+}
+
+pd_status *pd_client_ask_raw(pd_client *client, const char *method, const pd_writer *request,
+                             const ProtobufCMessageDescriptor *reply_type, pd_arena *arena, void *out_reply) {
+  PD_TRY(pd_writer_check(request));
+  PD_TRY(pd_client_begin_work(client));
+  Paramd__V1__GetStatusResponse *unused;
+  pd_status *status = pd_rpc_channel_is_connected(client->channel) ? NULL : reach(client, arena, &unused);
+  if (!status) {
+    pd_writer copy = {0};
+    pd_write_raw(&copy, (pd_bytes){request->bytes, request->size});
+    status = ask(client, (pd_rpc_options){.path = method}, &copy,
+                 (question){.reply_type = reply_type, .arena = arena, .out_reply = out_reply});
+  }
+  pd_client_end_work(client);
+  return status;
+}
+
+pd_status *pd_client_ask(pd_client *client, const char *method, const ProtobufCMessage *request,
+                         const ProtobufCMessageDescriptor *reply_type, pd_arena *arena, void *out_reply) {
+  pd_writer bytes = {0};
+  pd_write_message(&bytes, request);
+  pd_status *status = pd_client_ask_raw(client, method, &bytes, reply_type, arena, out_reply);
+  pd_writer_clear(&bytes);
+  return status;
+}
+
+// ---- Connecting ----
+
+// `*out_socket` stays -1 if the path is to be gRPC.
+static pd_status *find_path(pd_client *client, pd_arena *arena, int *out_socket) {
+  Paramd__V1__GetStatusResponse *daemon;
+  PD_TRY(reach(client, arena, &daemon));
+  if (client->wanted_path == PD_PATH_GRPC) return NULL;
+  pd_address address = client->address;
+  address.port = (int)daemon->star_port;
+  pd_status *status =
+      pd_star_dial(&address, daemon->incarnation, PD_MIN(DIAL_TIMEOUT, client->connect_timeout), out_socket);
+  if (client->wanted_path == PD_PATH_STAR)
+    return pd_status_prefix(status, "cannot reach the Star port %s", PD_ADDRESS_TEXT(&address));
+  pd_status_release(status);
+  return NULL;
+}
+
+// Blocks, and then starts or fails the calls that have waited.
+static pd_status *connect_now(pd_client *client) {
+  pd_arena arena = {0};
+  int socket = -1;
+  pd_status *status = find_path(client, &arena, &socket);
+  pd_arena_clear(&arena);
+  pthread_mutex_lock(&client->mutex);
+  if (socket >= 0) status = pd_star_path_open_locked(client, socket);
+  client->path = status ? PD_PATH_AUTO : socket >= 0 ? PD_PATH_STAR : PD_PATH_GRPC;
+  client->connecting = false;
+  // One at a time, since a cancellation may take any of them away meanwhile. Those that join go to the back.
+  for (size_t left = client->waiting.count; left && client->waiting.first; left--) {
+    pd_call *call = PD_CONTAINER_OF(pd_list_pop(&client->waiting), pd_call, waiting);
+    pthread_mutex_unlock(&client->mutex);
+    if (status) {
+      pd_call_attempt_ended(call, pd_status_retain(status));
+    } else {
+      pd_client_submit(client, call);
+    }
+    pthread_mutex_lock(&client->mutex);
+  }
+  pthread_mutex_unlock(&client->mutex);
+  return status;
+}
+
+static void *connect_in_background(void *client) {
+  pd_status_release(connect_now(client));
+  pd_client_end_work(client);
+  return NULL;
+}
+
+static pd_status *wait_for_connection_locked(pd_client *client, pd_call *call) {
+  if (!client->connecting) {
+    pthread_t thread;
+    PD_TRY(pd_thread_start(&thread, "pd-connect", connect_in_background, client));
+    pthread_detach(thread);
+    client->connecting = true;
+    client->busy++;
+  }
+  pd_list_append(&client->waiting, &call->waiting);
+  return NULL;
+}
+
+void pd_client_submit(pd_client *client, pd_call *call) {
+  pthread_mutex_lock(&client->mutex);
+  if (client->path == PD_PATH_GRPC && !pd_rpc_channel_is_connected(client->channel))
+    client->path = PD_PATH_AUTO;
+  pd_path path = client->path;
+  pd_status *status = pd_status_retain(pd_cancel_reason(&call->cancel));
+  if (!status && path == PD_PATH_STAR) pd_star_path_start_locked(client, call);
+  if (!status && path == PD_PATH_AUTO) status = wait_for_connection_locked(client, call);
+  pthread_mutex_unlock(&client->mutex);
+  if (status) {
+    pd_call_attempt_ended(call, status);
+  } else if (path == PD_PATH_GRPC) {
+    pd_grpc_path_start(client, call);
+  }
+}
+
+// ---- Life ----
+
+pd_status *pd_connect(const char *target, const pd_client_options *options, pd_client **out_client) {
+  pd_client_options given = options ? *options : (pd_client_options){0};
+  pd_address address;
+  PD_REQUIRE(target, "the target is NULL");
+  PD_REQUIRE(given.path <= PD_PATH_GRPC && given.connect_timeout_ms >= 0,
+             "the options have an unknown path or a negative time-out");
+  PD_TRY(pd_address_parse(pd_bytes_of(target), &address));
+  pd_rpc *rpc;
+  pd_loop *loop;
+  PD_TRY(pd_threads_acquire(&rpc, &loop));
+  pd_client *client = pd_malloc(sizeof *client);
+  if (!client) {
+    pd_threads_release();
+    return pd_out_of_memory();
+  }
+  *client = (pd_client){.address = address,
+                        .wanted_path = given.path,
+                        .loop = loop,
+                        .refs = 1,
+                        .connect_timeout = given.connect_timeout_ms
+                                               ? PD_MIN(given.connect_timeout_ms, INT32_MAX) * PD_MILLISECOND
+                                               : DEFAULT_CONNECT_TIMEOUT,
+                        .mutex = PTHREAD_MUTEX_INITIALIZER,
+                        .idle = PTHREAD_COND_INITIALIZER};
+  pd_cancel_init(&client->closing);
+  pd_status *status = pd_rpc_channel_new(rpc, PD_ADDRESS_TEXT(&address), &client->channel);
+  if (!status && !given.lazy) status = connect_now(client);
+  if (status) {
+    pd_client_close(client);
+    return status;
+  }
+  *out_client = client;
+  return NULL;
+}
+
+pd_path pd_client_path(pd_client *client) {
+  pthread_mutex_lock(&client->mutex);
+  pd_path path = client->path;
+  pthread_mutex_unlock(&client->mutex);
+  return path;
+}
+
+void pd_client_close(pd_client *client) {
+  if (!client) return;
+  pd_cancel_fire(&client->closing, pd_error(PD_CANCELLED, "the client is closed"));
+  pthread_mutex_lock(&client->mutex);
+  if (client->star) pd_star_close(client->star);
+  while (client->busy) pthread_cond_wait(&client->idle, &client->mutex);
+  pthread_mutex_unlock(&client->mutex);
+  pd_rpc_channel_free(client->channel);
+  pd_client_release(client);
+  pd_threads_release();
+}
+
+void pd_client_release(pd_client *client) {
+  if (atomic_fetch_sub(&client->refs, 1) != 1) return;
+  pd_cancel_destroy(&client->closing);
+  pd_table_drain(&client->star_calls);
+  pthread_cond_destroy(&client->idle);
+  pthread_mutex_destroy(&client->mutex);
+  pd_free(client);
+}

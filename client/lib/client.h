@@ -1,0 +1,102 @@
+// How libparamd works inside.
+//
+// A call is submitted to whichever path is up, or waits while a thread of the client's own connects. Each
+// submission is one attempt, and ends in pd_call_attempt_ended. Only an attempt that certainly ran nothing,
+// because the daemon did not know the handle, is followed by another.
+//
+// All clients of a process share a few threads: one for gRPC, and libevent loops for Star and for deadlines.
+#pragma once
+
+#include "client/lib/result.h"
+#include "common/base/table.h"
+#include "common/cluster/address.h"
+#include "common/rpc/client.h"
+#include "common/star/connection.h"
+
+struct pd_client {
+  // Read-only.
+  pd_address address;
+  pd_path wanted_path;
+  int64_t connect_timeout;
+  pd_rpc_channel *channel;
+  pd_loop *loop;
+
+  atomic_int refs;  // its user, and its subgraphs
+  pd_cancel closing;
+
+  pthread_mutex_t mutex;  // guards the rest; taken before a Star connection's
+  pd_path path;           // PD_PATH_AUTO while there is no connection
+  bool connecting;
+  pd_list waiting;  // calls, for the connection
+  pd_star_connection *star;
+  pd_table star_calls;
+  uint32_t last_star_id;
+  int busy;  // what closing must wait for: calls, posted tasks, the connecting thread and the Star connection
+  pthread_cond_t idle;
+
+  pd_call *receiving;  // the loop's: whose payload is being read
+};
+
+struct pd_subgraph {
+  atomic_int refs;  // its user, and its calls
+  pd_client *client;
+  char *handle;
+  pd_writer registration;  // a RegisterGraphRequest; empty if somebody else registered it
+};
+
+struct pd_call {
+  atomic_int refs;  // the run, its user, and a posted cancellation
+  pd_subgraph *subgraph;
+  pd_run_spec spec;
+  pd_done_fn *done;
+  pd_result *result;
+  pd_cancel cancel;
+  pd_cancel_hook on_closing, on_cancel;
+  pd_task withdrawal;
+  struct event *deadline;
+  bool registered_again;
+
+  // Under the client's mutex.
+  pd_link waiting;
+  pd_table_entry star_entry;
+  uint32_t star_id;  // 0 unless it is among the Star calls
+
+  // The gRPC attempt's.
+  size_t next_feed;
+  pd_outgoing feed;
+};
+
+// ---- client.c ----
+
+void pd_client_release(pd_client *client);
+
+// Counts something that closing waits for. Fails once the client is closed.
+PD_MUST_USE pd_status *pd_client_begin_work(pd_client *client);
+void pd_client_end_work(pd_client *client);
+
+// Starts an attempt, or queues the call for the connection.
+void pd_client_submit(pd_client *client, pd_call *call);
+
+// pd_client_ask for a request that is already serialised.
+PD_MUST_USE pd_status *pd_client_ask_raw(pd_client *client, const char *method, const pd_writer *request,
+                                         const ProtobufCMessageDescriptor *reply_type, pd_arena *arena,
+                                         void *out_reply);
+
+// ---- call.c ----
+
+// Consumes `status`.
+void pd_call_attempt_ended(pd_call *call, pd_status *status);
+
+pd_run_head pd_call_head(const pd_call *call);
+pd_outgoing pd_outgoing_of_value(const pd_value *value);
+
+// ---- star_path.c and grpc_path.c ----
+
+// Takes the socket.
+PD_MUST_USE pd_status *pd_star_path_open_locked(pd_client *client, int socket);
+void pd_star_path_start_locked(pd_client *client, pd_call *call);
+
+// On the loop. Returns whether the call was in flight on Star; its attempt is then the caller's to end.
+bool pd_star_path_withdraw_locked(pd_client *client, pd_call *call);
+
+void pd_grpc_path_start(pd_client *client, pd_call *call);

@@ -1,0 +1,116 @@
+#include "client/lib/result.h"
+
+#include "common/base/alloc.h"
+#include "common/native/assembly.h"
+
+typedef struct fetch {
+  pd_value value;
+  pd_bytes short_name;
+  pd_assembly assembly;
+  struct fetch *next_unfinished;
+} fetch;
+
+struct pd_result {
+  const pd_run_spec *spec;
+  fetch **whole;  // in the order of their arrival
+  size_t count, capacity;
+  size_t begun;
+  fetch *unfinished;  // that of the latest chunk first
+  pd_arena arena;
+};
+
+pd_result *pd_result_new(const pd_run_spec *spec) {
+  pd_result *result = pd_calloc(1, sizeof *result);
+  if (result) result->spec = spec;
+  return result;
+}
+
+void pd_result_free(pd_result *result) {
+  if (!result) return;
+  for (size_t i = 0; i < result->count; i++) pd_assembly_clear(&result->whole[i]->assembly);
+  for (fetch *own = result->unfinished; own; own = own->next_unfinished) pd_assembly_clear(&own->assembly);
+  pd_free(result->whole);
+  pd_arena_clear(&result->arena);
+  pd_free(result);
+}
+
+static pd_status *use_callers_buffer(const pd_run_spec *spec, fetch *own) {
+  for (size_t i = 0; i < spec->buffer_count; i++) {
+    const pd_fetch_buffer *buffer = &spec->buffers[i];
+    if (!pd_bytes_equal(pd_short_tensor_name(pd_bytes_of(buffer->name)), own->short_name)) continue;
+    if (own->assembly.size > buffer->capacity) {
+      return pd_error(PD_OUT_OF_RANGE, "it has %zu bytes, and its buffer holds %zu", own->assembly.size,
+                      buffer->capacity);
+    }
+    own->assembly.data = buffer->data;
+  }
+  return NULL;
+}
+
+static pd_status *begin_fetch(pd_result *result, const pd_chunk *chunk, size_t size) {
+  fetch *own = pd_arena_alloc(&result->arena, 1, sizeof *own);
+  char *name = pd_arena_copy(&result->arena, chunk->name);
+  if (!own || !name || !pd_reserve(&result->whole, &result->capacity, ++result->begun, sizeof(fetch *)))
+    return pd_out_of_memory();
+  *own = (fetch){.value.name = name,
+                 .short_name = pd_short_tensor_name(pd_bytes_of(name)),
+                 .next_unfinished = result->unfinished};
+  result->unfinished = own;
+  PD_TRY(pd_assembly_begin(&own->assembly, chunk, size, &result->arena));
+  return use_callers_buffer(result->spec, own);
+}
+
+static pd_status *continue_fetch(pd_result *result, pd_bytes name) {
+  fetch **link = &result->unfinished;
+  while (*link && !pd_bytes_is(name, (*link)->value.name)) link = &(*link)->next_unfinished;
+  fetch *own = *link;
+  if (!own) return pd_error(PD_INTERNAL, "the daemon sent a part of it that does not belong");
+  *link = own->next_unfinished;
+  own->next_unfinished = result->unfinished;
+  result->unfinished = own;
+  return NULL;
+}
+
+pd_status *pd_result_add_chunk(pd_result *result, const pd_chunk *chunk, size_t size, char **out_space) {
+  pd_status *status =
+      pd_chunk_is_first(chunk) ? begin_fetch(result, chunk, size) : continue_fetch(result, chunk->name);
+  if (!status) status = pd_assembly_claim(&result->unfinished->assembly, size, out_space);
+  return status ? pd_status_prefix(status, "the fetch '%.*s'", PD_BYTES_ARGS(chunk->name)) : NULL;
+}
+
+void pd_result_chunk_arrived(pd_result *result) {
+  fetch *own = result->unfinished;
+  const pd_assembly *assembly = &own->assembly;
+  if (assembly->claimed < assembly->size) return;
+  result->unfinished = own->next_unfinished;
+  own->value = (pd_value){own->value.name, assembly->dtype, assembly->dims.rank, assembly->dims.sizes,
+                          assembly->data,  assembly->size,  assembly->dead};
+  result->whole[result->count++] = own;
+  if (result->spec->on_fetch) result->spec->on_fetch(result->spec->context, &own->value);
+}
+
+pd_status *pd_result_check(const pd_result *result) {
+  return result->unfinished
+             ? pd_error(PD_INTERNAL, "the daemon sent only a part of '%s'", result->unfinished->value.name)
+             : NULL;
+}
+
+size_t pd_result_count(const pd_result *result) {
+  return result->count;
+}
+
+const pd_value *pd_result_at(const pd_result *result, size_t index) {
+  return index < result->count ? &result->whole[index]->value : NULL;
+}
+
+const pd_value *pd_result_find(const pd_result *result, const char *name) {
+  pd_bytes wanted = pd_short_tensor_name(pd_bytes_of(name));
+  for (size_t i = 0; i < result->count; i++) {
+    if (pd_bytes_equal(result->whole[i]->short_name, wanted)) return &result->whole[i]->value;
+  }
+  return NULL;
+}
+
+pd_status *pd_result_take(const pd_value *value, pd_tensor **out_tensor) {
+  return pd_assembly_finish(&PD_CONTAINER_OF(value, fetch, value)->assembly, out_tensor);
+}

@@ -1,0 +1,87 @@
+#include "client/lib/client.h"
+#include "common/base/alloc.h"
+#include "paramd/v1/paramd.pb-c.h"
+
+enum { MAX_HANDLE_SIZE = 128 };
+
+static pd_status *new_subgraph(pd_client *client, const char *handle, pd_subgraph **out_subgraph) {
+  PD_REQUIRE(handle && handle[0] && strlen(handle) <= MAX_HANDLE_SIZE, "a handle has from 1 to %d characters",
+             MAX_HANDLE_SIZE);
+  pd_subgraph *subgraph = pd_malloc(sizeof *subgraph);
+  char *copy = pd_strdup(pd_bytes_of(handle));
+  if (!subgraph || !copy) {
+    pd_free(subgraph);
+    pd_free(copy);
+    return pd_out_of_memory();
+  }
+  *subgraph = (pd_subgraph){.refs = 1, .client = client, .handle = copy};
+  atomic_fetch_add(&client->refs, 1);
+  *out_subgraph = subgraph;
+  return NULL;
+}
+
+pd_status *pd_subgraph_open(pd_client *client, const char *handle, pd_subgraph **out_subgraph) {
+  PD_REQUIRE(client, "the client is NULL");
+  return new_subgraph(client, handle, out_subgraph);
+}
+
+static size_t count_names(const char *const *names) {
+  size_t count = 0;
+  while (names && names[count]) count++;
+  return count;
+}
+
+pd_status *pd_register(pd_client *client, const pd_subgraph_spec *spec, pd_subgraph **out_subgraph) {
+  PD_REQUIRE(client && spec, "the client or the spec is NULL");
+  PD_REQUIRE(!spec->builder != !spec->graph_def, "give either a builder or a GraphDef");
+  const void *graph_def = spec->graph_def;
+  size_t size = spec->graph_def_size;
+  if (spec->builder) PD_TRY(pd_builder_graph_def(spec->builder, &graph_def, &size));
+  Paramd__V1__RegisterGraphRequest request = {
+      PROTOBUF_C_MESSAGE_INIT(&paramd__v1__register_graph_request__descriptor),
+      .graph_def = {size, (uint8_t *)graph_def},
+      .n_feeds = count_names(spec->feeds),
+      .feeds = (char **)spec->feeds,
+      .n_fetches = count_names(spec->fetches),
+      .fetches = (char **)spec->fetches,
+      .n_targets = count_names(spec->targets),
+      .targets = (char **)spec->targets,
+      .clear_devices = spec->clear_devices};
+  pd_writer registration = {0};
+  pd_write_message(&registration, &request.base);
+  pd_arena arena = {0};
+  Paramd__V1__RegisterGraphResponse *reply;
+  pd_status *status = pd_client_ask_raw(client, PD_NATIVE_METHOD("RegisterGraph"), &registration,
+                                        &paramd__v1__register_graph_response__descriptor, &arena, &reply);
+  if (!status) status = new_subgraph(client, reply->graph ? reply->graph->handle : NULL, out_subgraph);
+  pd_arena_clear(&arena);
+  if (status) {
+    pd_writer_clear(&registration);
+  } else {
+    (*out_subgraph)->registration = registration;
+  }
+  return status;
+}
+
+const char *pd_subgraph_handle(const pd_subgraph *subgraph) {
+  return subgraph->handle;
+}
+
+pd_status *pd_deregister(pd_subgraph *subgraph) {
+  Paramd__V1__DeregisterGraphRequest request = PARAMD__V1__DEREGISTER_GRAPH_REQUEST__INIT;
+  request.handle = subgraph->handle;
+  pd_arena arena = {0};
+  Paramd__V1__DeregisterGraphResponse *reply;
+  pd_status *status = pd_client_ask(subgraph->client, PD_NATIVE_METHOD("DeregisterGraph"), &request.base,
+                                    &paramd__v1__deregister_graph_response__descriptor, &arena, &reply);
+  pd_arena_clear(&arena);
+  return status;
+}
+
+void pd_subgraph_free(pd_subgraph *subgraph) {
+  if (!subgraph || atomic_fetch_sub(&subgraph->refs, 1) != 1) return;
+  pd_client_release(subgraph->client);
+  pd_writer_clear(&subgraph->registration);
+  pd_free(subgraph->handle);
+  pd_free(subgraph);
+}

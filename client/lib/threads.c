@@ -1,0 +1,48 @@
+#include "client/lib/threads.h"
+
+#include "common/base/system.h"
+
+// The cores are mostly the program's, for its own work.
+enum { MAX_LOOPS = 8, CORES_PER_LOOP = 4 };
+
+static struct {
+  pthread_mutex_t mutex;
+  int users, loop_limit;
+  unsigned turn;
+  pd_rpc *rpc;
+  pd_loop *loops[MAX_LOOPS];
+} shared = {.mutex = PTHREAD_MUTEX_INITIALIZER};
+
+static pd_status *acquire_locked(pd_rpc **out_rpc, pd_loop **out_loop) {
+  if (!shared.rpc) {
+    PD_TRY(pd_rpc_new(1, &shared.rpc));
+    shared.loop_limit = PD_MIN(1 + (pd_usable_cores() - 1) / CORES_PER_LOOP, MAX_LOOPS);
+  }
+  pd_loop **loop = &shared.loops[shared.turn++ % (unsigned)shared.loop_limit];
+  if (!*loop) PD_TRY(pd_loop_new("pd-client", loop));
+  *out_rpc = shared.rpc;
+  *out_loop = *loop;
+  return NULL;
+}
+
+pd_status *pd_threads_acquire(pd_rpc **out_rpc, pd_loop **out_loop) {
+  pthread_mutex_lock(&shared.mutex);
+  shared.users++;
+  pd_status *status = acquire_locked(out_rpc, out_loop);
+  pthread_mutex_unlock(&shared.mutex);
+  if (status) pd_threads_release();
+  return status;
+}
+
+void pd_threads_release(void) {
+  pthread_mutex_lock(&shared.mutex);
+  if (--shared.users == 0) {
+    for (int i = 0; i < MAX_LOOPS; i++) {
+      pd_loop_free(shared.loops[i]);
+      shared.loops[i] = NULL;
+    }
+    pd_rpc_free(shared.rpc);
+    shared.rpc = NULL;
+  }
+  pthread_mutex_unlock(&shared.mutex);
+}

@@ -1,0 +1,11 @@
+// The threads that all clients of a process share. They exist for as long as a client is open. Thread-safe.
+#pragma once
+
+#include "common/base/loop.h"
+#include "common/rpc/rpc.h"
+
+// Gives each of the loops in turn.
+PD_MUST_USE pd_status *pd_threads_acquire(pd_rpc **out_rpc, pd_loop **out_loop);
+
+// Not from one of those threads.
+void pd_threads_release(void);

@@ -1,0 +1,43 @@
+// One Star connection, for either side: plain libevent events with readv and sendmsg, and no bufferevent,
+// which would copy and read 4 KiB at a time.
+//
+// Its loop's thread reads and calls the handler. Any thread may send, and writes to the socket itself if it
+// can. What is sent while the loop handles one read goes out in one write afterwards.
+#pragma once
+
+#include "common/base/loop.h"
+#include "common/star/parser.h"
+
+typedef struct pd_star_connection pd_star_connection;
+
+typedef struct pd_star_options {
+  const pd_star_handler *handler;
+  // Called once, on the loop, and last. Owns `reason`, which is NULL if the stream just ended.
+  void (*on_closed)(void *context, pd_status *reason);
+  void *context;
+  // Stop reading while much output waits, so that a peer that does not read cannot pile up more.
+  bool pushes_back;
+} pd_star_options;
+
+// Takes the socket, also on an error. Nothing is read until pd_star_start.
+PD_MUST_USE pd_status *pd_star_new(pd_loop *loop, int socket, const pd_star_options *options,
+                                   pd_star_connection **out_connection);
+void pd_star_start(pd_star_connection *connection);
+
+// After `on_closed`, from any thread, once nobody sends any more.
+void pd_star_free(pd_star_connection *connection);
+
+// Empties `frames`. After the connection has closed they are dropped. With `more_follows`, a small send from
+// outside the loop is left for the loop to write, together with what comes next.
+void pd_star_send(pd_star_connection *connection, uint32_t call, pd_writer *frames, bool more_follows);
+
+// Afterwards nothing that the call lent is used any more.
+void pd_star_withdraw(pd_star_connection *connection, uint32_t call);
+
+// On the loop: the memory that the current payload goes to is about to be freed.
+void pd_star_drop_payload(pd_star_connection *connection);
+
+bool pd_star_has_output(pd_star_connection *connection);
+
+// Makes the loop close the connection soon.
+void pd_star_close(pd_star_connection *connection);

@@ -1,0 +1,51 @@
+// Star's wire format: a handshake, and then frames. docs/star.md describes it.
+#pragma once
+
+#include "common/native/chunk.h"
+
+enum { PD_STAR_VERSION = 1, PD_STAR_MAX_META = 16 << 10 };
+#define PD_STAR_MAGIC \
+  { 'P', 'D', 'S', 'T' }
+
+// The client speaks first.
+typedef struct pd_star_hello {
+  char magic[4];
+  uint16_t lowest_version, highest_version;
+} pd_star_hello;
+
+typedef struct pd_star_greeting {
+  char magic[4];
+  uint16_t version;  // 0: there is none in common, and the daemon closes
+  uint16_t reserved;
+  uint64_t incarnation;  // as in GetStatus, so that a client knows it has reached the same daemon
+} pd_star_greeting;
+
+typedef enum pd_star_type {
+  PD_STAR_RUN = 1,    // meta: a RunGraphRequest without feeds
+  PD_STAR_CHUNK = 2,  // meta: a TensorChunk without data, which is the payload
+  PD_STAR_START = 3,  // all feeds have been sent
+  PD_STAR_CANCEL = 4,
+  PD_STAR_DONE = 5,  // meta: the status
+} pd_star_type;
+
+// Followed by the meta and then the payload.
+typedef struct pd_star_header {
+  uint8_t type;
+  uint8_t reserved;
+  uint16_t meta_size;
+  uint32_t call;
+  uint32_t payload_size;
+} pd_star_header;
+
+_Static_assert(sizeof(pd_star_hello) == 8 && sizeof(pd_star_greeting) == 16 && sizeof(pd_star_header) == 12,
+               "these go on the wire as they are");
+
+void pd_star_write_signal(pd_writer *writer, pd_star_type type, uint32_t call);  // START or CANCEL
+void pd_star_write_run(pd_writer *writer, uint32_t call, const pd_run_head *head);
+void pd_star_write_done(pd_writer *writer, uint32_t call, const pd_status *status);
+
+// All of its chunks. The writer borrows content that has no owner.
+void pd_star_write_tensor(pd_writer *writer, uint32_t call, pd_outgoing *tensor);
+
+// The status in a DONE frame's meta.
+PD_MUST_USE pd_status *pd_star_read_done(pd_bytes meta);

@@ -1,0 +1,167 @@
+#include "server/service/native/graphs.h"
+
+#include <stdio.h>
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "common/native/chunk.h"
+#include "common/wire/message.h"
+
+// Clients need not deregister. One whose graph has been dropped registers it again.
+enum { MAX_GRAPHS = 100000 };
+
+pd_status *pd_native_graphs_init(pd_native_graphs *graphs, pd_runtime *runtime) {
+  *graphs = (pd_native_graphs){.mutex = PTHREAD_MUTEX_INITIALIZER};
+  return pd_session_new(runtime, &(pd_session_spec){.handle = "paramd.v1"}, &graphs->session);
+}
+
+static pd_native_graph *graph_of(pd_link *recency) {
+  return PD_CONTAINER_OF(recency, pd_native_graph, recency);
+}
+
+void pd_native_graphs_destroy(pd_native_graphs *graphs) {
+  pd_table_drain(&graphs->by_handle);
+  while (graphs->by_recency.first) pd_native_graph_release(graph_of(pd_list_pop(&graphs->by_recency)));
+  pd_session_release(graphs->session);
+}
+
+void pd_native_graph_release(pd_native_graph *graph) {
+  if (!graph || atomic_fetch_sub(&graph->refs, 1) != 1) return;
+  pd_plan_release(graph->plan);
+  pd_table_drain(&graph->feeds_by_name);
+  pd_arena_clear(&graph->arena);
+  pd_free(graph);
+}
+
+// A new reference, or NULL.
+static pd_native_graph *find_locked(pd_native_graphs *graphs, pd_bytes handle) {
+  PD_TABLE_EACH_MATCH (entry, &graphs->by_handle, pd_hash(handle, 0)) {
+    pd_native_graph *graph = PD_CONTAINER_OF(entry, pd_native_graph, entry);
+    if (!pd_bytes_is(handle, graph->signature.handle)) continue;
+    pd_list_move_to_end(&graphs->by_recency, &graph->recency);
+    atomic_fetch_add(&graph->refs, 1);
+    return graph;
+  }
+  return NULL;
+}
+
+static pd_native_graph *find(pd_native_graphs *graphs, pd_bytes handle) {
+  pthread_mutex_lock(&graphs->mutex);
+  pd_native_graph *graph = find_locked(graphs, handle);
+  pthread_mutex_unlock(&graphs->mutex);
+  return graph;
+}
+
+static pd_status *unknown(pd_bytes handle) {
+  return pd_error(PD_NOT_FOUND, PD_UNKNOWN_HANDLE_FORMAT, PD_BYTES_ARGS(handle));
+}
+
+pd_status *pd_native_graph_find(pd_native_graphs *graphs, pd_bytes handle, pd_native_graph **out_graph) {
+  *out_graph = find(graphs, handle);
+  return *out_graph ? NULL : unknown(handle);
+}
+
+// The registry's reference passes to the caller.
+static pd_native_graph *unlist_locked(pd_native_graphs *graphs, pd_native_graph *graph) {
+  pd_table_remove(&graphs->by_handle, &graph->entry);
+  pd_list_remove(&graphs->by_recency, &graph->recency);
+  return graph;
+}
+
+// Gives a new reference to `fresh`, or to its equal that another thread added first.
+static pd_native_graph *add(pd_native_graphs *graphs, pd_native_graph *fresh) {
+  pd_bytes handle = pd_bytes_of(fresh->signature.handle);
+  pthread_mutex_lock(&graphs->mutex);
+  pd_native_graph *graph = find_locked(graphs, handle), *evicted = NULL;
+  if (!graph) {
+    graph = fresh;
+    atomic_fetch_add(&fresh->refs, 2);
+    pd_table_insert(&graphs->by_handle, &fresh->entry, pd_hash(handle, 0));
+    pd_list_append(&graphs->by_recency, &fresh->recency);
+  }
+  if (graphs->by_recency.count > MAX_GRAPHS)
+    evicted = unlist_locked(graphs, graph_of(graphs->by_recency.first));
+  pthread_mutex_unlock(&graphs->mutex);
+  if (evicted)
+    pd_log(PD_LOG_WARNING, "%d graphs are registered: dropped the least recently used, %s", MAX_GRAPHS,
+           evicted->signature.handle);
+  pd_native_graph_release(evicted);
+  return graph;
+}
+
+static pd_status *index_feeds(pd_native_graph *graph) {
+  graph->feed_names = pd_arena_alloc(&graph->arena, graph->signature.feed_count, sizeof *graph->feed_names);
+  if (!graph->feed_names) return pd_out_of_memory();
+  for (size_t i = 0; i < graph->signature.feed_count; i++) {
+    pd_native_feed_name *feed = &graph->feed_names[i];
+    feed->name = pd_short_tensor_name(pd_bytes_of(graph->signature.feeds[i].name));
+    pd_table_insert(&graph->feeds_by_name, &feed->entry, pd_hash(feed->name, 0));
+  }
+  return NULL;
+}
+
+static pd_status *find_or_compile(pd_native_graphs *graphs, const Paramd__V1__RegisterGraphRequest *request,
+                                  pd_arena *scratch, pd_native_graph *draft, pd_native_graph **out_graph) {
+  Tensorflow__GraphDef *def;
+  PD_TRY(pd_message_parse(&tensorflow__graph_def__descriptor,
+                          pd_reader_of(pd_bytes_of_field(request->graph_def)), scratch, &def));
+  PD_TRY(pd_rewrite_graph(graphs->session, request, def, scratch, &draft->arena, &draft->signature));
+  *out_graph = find(graphs, pd_bytes_of(draft->signature.handle));
+  if (*out_graph) return NULL;
+  PD_TRY(index_feeds(draft));
+  PD_TRY(pd_plan_compile(graphs->session, def, &draft->plan));
+  *out_graph = add(graphs, draft);
+  return NULL;
+}
+
+pd_status *pd_native_graph_register(pd_native_graphs *graphs, const Paramd__V1__RegisterGraphRequest *request,
+                                    pd_native_graph **out_graph) {
+  pd_native_graph *draft = pd_calloc(1, sizeof *draft);
+  if (!draft) return pd_out_of_memory();
+  draft->refs = 1;
+  pd_arena scratch = {0};
+  pd_status *status = find_or_compile(graphs, request, &scratch, draft, out_graph);
+  pd_arena_clear(&scratch);
+  pd_native_graph_release(draft);
+  return status;
+}
+
+pd_status *pd_native_graph_deregister(pd_native_graphs *graphs, pd_bytes handle) {
+  pthread_mutex_lock(&graphs->mutex);
+  pd_native_graph *graph = find_locked(graphs, handle);
+  if (graph) atomic_fetch_sub(&unlist_locked(graphs, graph)->refs, 1);
+  pthread_mutex_unlock(&graphs->mutex);
+  if (!graph) return unknown(handle);
+  pd_native_graph_release(graph);
+  return NULL;
+}
+
+pd_status *pd_native_graphs_list(pd_native_graphs *graphs, pd_arena *arena, pd_native_graph ***out_list,
+                                 size_t *out_count) {
+  pthread_mutex_lock(&graphs->mutex);
+  pd_native_graph **list = *out_list =
+      pd_arena_alloc(arena, graphs->by_recency.count, sizeof(pd_native_graph *));
+  *out_count = 0;
+  for (pd_link *link = graphs->by_recency.first; list && link; link = link->next) {
+    list[(*out_count)++] = graph_of(link);
+    atomic_fetch_add(&graph_of(link)->refs, 1);
+  }
+  pthread_mutex_unlock(&graphs->mutex);
+  return list ? NULL : pd_out_of_memory();
+}
+
+pd_status *pd_native_graph_find_feed(const pd_native_graph *graph, pd_bytes name, size_t *out_index) {
+  pd_bytes wanted = pd_short_tensor_name(name);
+  PD_TABLE_EACH_MATCH (entry, &graph->feeds_by_name, pd_hash(wanted, 0)) {
+    const pd_native_feed_name *feed = PD_CONTAINER_OF(entry, pd_native_feed_name, entry);
+    *out_index = (size_t)(feed - graph->feed_names);
+    if (pd_bytes_equal(feed->name, wanted)) return NULL;
+  }
+  char known[600] = "none";
+  size_t size = 0, count = graph->signature.feed_count;
+  for (size_t i = 0; i < count && size < sizeof known; i++) {
+    size += (size_t)snprintf(known + size, sizeof known - size, "%s%s", i ? ", " : "",
+                             graph->signature.feeds[i].name);
+  }
+  return pd_invalid("it is not one of the graph's %zu feeds: %s", count, known);
+}

@@ -1,0 +1,50 @@
+// The graphs that are registered through paramd.v1, by handle. Thread-safe.
+#pragma once
+
+#include "server/service/native/rewrite.h"
+
+typedef struct pd_native_feed_name {
+  pd_table_entry entry;
+  pd_bytes name;  // short
+} pd_native_feed_name;
+
+// Counted, and read-only.
+typedef struct pd_native_graph {
+  atomic_int refs;
+  _Atomic uint64_t runs;
+  pd_signature signature;
+  pd_plan *plan;
+  pd_native_feed_name *feed_names;  // by index
+  pd_table feeds_by_name;
+  pd_arena arena;
+  pd_table_entry entry;  // these two are the registry's
+  pd_link recency;
+} pd_native_graph;
+
+typedef struct pd_native_graphs {
+  pd_session *session;  // one for all, so that they share stateful nodes by name
+  pthread_mutex_t mutex;
+  pd_table by_handle;
+  pd_list by_recency;
+} pd_native_graphs;
+
+// Destroy them also after an error.
+PD_MUST_USE pd_status *pd_native_graphs_init(pd_native_graphs *graphs, pd_runtime *runtime);
+void pd_native_graphs_destroy(pd_native_graphs *graphs);
+
+// These three give new references; the list is in `arena`.
+PD_MUST_USE pd_status *pd_native_graph_register(pd_native_graphs *graphs,
+                                                const Paramd__V1__RegisterGraphRequest *request,
+                                                pd_native_graph **out_graph);
+PD_MUST_USE pd_status *pd_native_graph_find(pd_native_graphs *graphs, pd_bytes handle,
+                                            pd_native_graph **out_graph);
+PD_MUST_USE pd_status *pd_native_graphs_list(pd_native_graphs *graphs, pd_arena *arena,
+                                             pd_native_graph ***out_list, size_t *out_count);
+
+PD_MUST_USE pd_status *pd_native_graph_deregister(pd_native_graphs *graphs, pd_bytes handle);
+
+void pd_native_graph_release(pd_native_graph *graph);  // accepts NULL
+
+// The index of a feed, or an error that lists the graph's feeds.
+PD_MUST_USE pd_status *pd_native_graph_find_feed(const pd_native_graph *graph, pd_bytes name,
+                                                 size_t *out_index);

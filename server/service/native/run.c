@@ -1,0 +1,113 @@
+#include "server/service/native/run.h"
+
+#include "server/runtime/executor.h"
+
+static void set_result(pd_call_frame *frame, uint32_t index, pd_tensor *value) {
+  pd_native_run *run = PD_CONTAINER_OF(frame, pd_native_run, frame);
+  const char *name = run->graph->signature.fetches[index].name;
+  pd_outgoing fetch;
+  pd_status *status = pd_outgoing_init(&fetch, pd_bytes_of(name), value);
+  if (!status && run->fetched[index])
+    status = pd_invalid("the fetch '%s' is inside a loop, and has more than one value", name);
+  run->fetched[index] = true;
+  if (status) {
+    pd_outgoing_clear(&fetch);
+    if (!run->refused_fetch) run->refused_fetch = pd_status_retain(status);
+    pd_step_fail(run->share.step, status);
+  } else {
+    run->door->on_fetch(run, &fetch);
+  }
+}
+
+pd_status *pd_native_run_open(pd_native_run *run, pd_native *native, const pd_native_door *door,
+                              const pd_run_head *head) {
+  *run = (pd_native_run){.native = native, .door = door, .head = *head};
+  run->head.handle = (pd_bytes){0};
+  PD_REQUIRE(head->handle.size, "the request has no graph handle");
+  PD_REQUIRE(!head->has_step || head->graph_count >= 1, "the graph count is %d, and must be at least 1",
+             head->graph_count);
+  PD_TRY(pd_native_graph_find(&native->graphs, head->handle, &run->graph));
+  const pd_signature *signature = &run->graph->signature;
+  run->feeds = pd_arena_alloc(&run->arena, signature->feed_count, sizeof *run->feeds);
+  run->fetched = pd_arena_alloc(&run->arena, signature->fetch_count, sizeof *run->fetched);
+  run->frame =
+      (pd_call_frame){.arguments = pd_arena_alloc(&run->arena, signature->feed_count, sizeof(pd_tensor *)),
+                      .argument_count = (uint32_t)signature->feed_count,
+                      .result_count = (uint32_t)signature->fetch_count,
+                      .set_result = set_result};
+  return run->feeds && run->fetched && run->frame.arguments ? NULL : pd_out_of_memory();
+}
+
+static pd_status *feed(pd_native_run *run, const pd_chunk *chunk, size_t size, char **out_space) {
+  size_t index;
+  PD_TRY(pd_native_graph_find_feed(run->graph, chunk->name, &index));
+  pd_assembly *own = &run->feeds[index];
+  if (!own->started || pd_chunk_is_first(chunk)) {
+    const pd_endpoint *expected = &run->graph->signature.feeds[index];
+    PD_TRY(pd_assembly_begin(own, chunk, size, &run->arena));
+    PD_REQUIRE(own->dead || own->dtype == expected->dtype, "it has type %s, and the graph takes %s",
+               pd_dtype_name(own->dtype), pd_dtype_name(expected->dtype));
+    PD_REQUIRE(own->dead || pd_dims_match(expected->shape, own->dims),
+               "it has shape %s, and the graph takes %s", PD_DIMS_TEXT(own->dims),
+               PD_DIMS_TEXT(expected->shape));
+  }
+  return pd_assembly_claim(own, size, out_space);
+}
+
+pd_status *pd_native_run_feed(pd_native_run *run, const pd_chunk *chunk, size_t size, char **out_space) {
+  pd_status *status = feed(run, chunk, size, out_space);
+  return status ? pd_status_prefix(status, "the feed '%.*s'", PD_BYTES_ARGS(chunk->name)) : NULL;
+}
+
+static void on_done(void *context, pd_status *status) {
+  pd_native_run *run = context;
+  const pd_signature *signature = &run->graph->signature;
+  pd_cancel_remove(run->cancel, &run->on_cancel);
+  for (size_t i = 0; i < signature->fetch_count && !status; i++) {
+    if (!run->fetched[i])
+      status =
+          pd_invalid("the graph finished without a value for the fetch '%s'", signature->fetches[i].name);
+  }
+  if (!status) status = pd_status_retain(run->refused_fetch);
+  pd_shared_steps_leave(&run->native->steps, &run->share);
+  run->door->on_done(run, status);
+}
+
+static void on_cancel(pd_cancel_hook *hook, pd_status *reason) {
+  pd_step_fail(PD_CONTAINER_OF(hook, pd_native_run, on_cancel)->share.step, pd_status_retain(reason));
+}
+
+pd_status *pd_native_run_start(pd_native_run *run, pd_cancel *cancel) {
+  pd_native_graph *graph = run->graph;
+  for (size_t i = 0; i < graph->signature.feed_count; i++) {
+    const pd_endpoint *expected = &graph->signature.feeds[i];
+    PD_REQUIRE(run->feeds[i].started, "the feed '%s' is missing: the graph takes a %s tensor of shape %s",
+               expected->name, pd_dtype_name(expected->dtype), PD_DIMS_TEXT(expected->shape));
+    pd_status *status = pd_assembly_finish(&run->feeds[i], &run->frame.arguments[i]);
+    if (status) return pd_status_prefix(status, "the feed '%s'", expected->name);
+    pd_assembly_clear(&run->feeds[i]);
+  }
+  PD_TRY(pd_shared_steps_join(&run->native->steps, &run->head, graph->signature.sends_to_other_tasks,
+                              &run->share));
+  atomic_fetch_add_explicit(&graph->runs, 1, memory_order_relaxed);
+  run->cancel = cancel;
+  pd_cancel_add_or_run(cancel, &run->on_cancel, on_cancel);
+  pd_run_start(&(pd_run_options){.plan = graph->plan,
+                                 .session = run->native->graphs.session,
+                                 .step = run->share.step,
+                                 .call_frame = &run->frame,
+                                 .done = on_done,
+                                 .context = run});
+  return NULL;
+}
+
+void pd_native_run_clear(pd_native_run *run) {
+  for (size_t i = 0; i < run->frame.argument_count && run->feeds && run->frame.arguments; i++) {
+    pd_assembly_clear(&run->feeds[i]);
+    pd_tensor_release(run->frame.arguments[i]);
+  }
+  pd_status_release(run->refused_fetch);
+  pd_native_graph_release(run->graph);
+  pd_arena_clear(&run->arena);
+  *run = (pd_native_run){0};
+}

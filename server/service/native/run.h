@@ -1,0 +1,53 @@
+// One paramd.v1 run, whichever door it came through: open it, give it the chunks of its feeds, and start it.
+// Every mistake in the request is found before anything runs.
+#pragma once
+
+#include "common/native/assembly.h"
+#include "server/service/native/graphs.h"
+#include "server/service/native/shared_steps.h"
+
+// What the two doors share.
+typedef struct pd_native {
+  pd_runtime *runtime;
+  pd_native_graphs graphs;
+  pd_shared_steps steps;
+} pd_native;
+
+typedef struct pd_native_run pd_native_run;
+
+typedef struct pd_native_door {
+  // Called for each fetch as soon as it is ready, one at a time, on any thread. It takes over `fetch`.
+  void (*on_fetch)(pd_native_run *run, pd_outgoing *fetch);
+  // Called once, last, on any thread. Owns `status`.
+  void (*on_done)(pd_native_run *run, pd_status *status);
+} pd_native_door;
+
+// Embedded in the door's state for the call, and zeroed at first.
+struct pd_native_run {
+  pd_native *native;
+  const pd_native_door *door;
+  pd_native_graph *graph;
+  pd_run_head head;
+  pd_arena arena;
+  pd_assembly *feeds;
+  bool *fetched;
+  pd_status *refused_fetch;  // the first fetch that could not be sent
+  pd_call_frame frame;
+  pd_step_share share;
+  pd_cancel *cancel;
+  pd_cancel_hook on_cancel;
+};
+
+PD_MUST_USE pd_status *pd_native_run_open(pd_native_run *run, pd_native *native, const pd_native_door *door,
+                                          const pd_run_head *head);
+
+// Gives the place for the chunk's `size` bytes of data, which the caller fills before it starts the run.
+PD_MUST_USE pd_status *pd_native_run_feed(pd_native_run *run, const pd_chunk *chunk, size_t size,
+                                          char **out_space);
+
+// Either fails now, with nothing run, or calls `on_done`, possibly before returning. `cancel` lasts until
+// then.
+PD_MUST_USE pd_status *pd_native_run_start(pd_native_run *run, pd_cancel *cancel);
+
+// After an error, or in or after `on_done`. The names of fetches go with it.
+void pd_native_run_clear(pd_native_run *run);

@@ -1,0 +1,28 @@
+// The doors of paramd.v1: its gRPC service, and the Star port.
+#pragma once
+
+#include "common/rpc/server.h"
+#include "server/service/native/star_server.h"
+
+typedef struct pd_native_service {
+  pd_native native;
+  pd_star_server *star;
+  pd_address star_address;
+  int64_t started;
+} pd_native_service;
+
+typedef struct pd_native_options {
+  pd_address star_address;
+  int star_threads;
+  int64_t step_time_limit;
+} pd_native_options;
+
+// Adds its methods to `server`, and listens for Star. Free the service after the server, also if this fails.
+PD_MUST_USE pd_status *pd_native_service_new(pd_runtime *runtime, pd_rpc_server *server,
+                                             const pd_native_options *options,
+                                             pd_native_service **out_service);
+
+// Gives Star's open calls `grace` to be answered. Accepts NULL.
+void pd_native_service_free(pd_native_service *service, int64_t grace);
+
+void pd_handle_native_run(void *service, pd_rpc_call *call);  // for the service's own table

@@ -1,0 +1,235 @@
+#include "server/service/native/star_door.h"
+
+#include <stdio.h>
+#include <unistd.h>
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "server/runtime/runtime.h"
+
+// On one connection. Far above any useful depth of pipelining.
+enum { MAX_OPEN_CALLS = 1 << 16 };
+
+struct pd_star_door {
+  pd_star_door_options options;
+  char peer[64];
+  pd_star_connection *connection;
+  atomic_int refs;        // the open connection, and each call
+  pthread_mutex_t mutex;  // guards the next
+  pd_table calls;         // holds a reference to each
+};
+
+// Until it is started only the loop touches a call. Then the run owns it, and the loop can only cancel it.
+typedef struct star_call {
+  pd_table_entry entry;
+  pd_star_door *door;
+  uint32_t id;
+  bool started;
+  struct star_call *next_to_cancel;  // for on_closed
+  atomic_int refs;
+  pd_cancel cancel;
+  pd_native_run run;
+} star_call;
+
+static void release_door(pd_star_door *door) {
+  if (atomic_fetch_sub(&door->refs, 1) == 1) door->options.on_finished(door->options.context);
+}
+
+static void release_call(star_call *call) {
+  if (atomic_fetch_sub(&call->refs, 1) != 1) return;
+  pd_star_door *door = call->door;
+  pd_native_run_clear(&call->run);
+  pd_cancel_destroy(&call->cancel);
+  pd_free(call);
+  release_door(door);
+}
+
+// A new reference, or NULL.
+static star_call *find_call(pd_star_door *door, uint32_t id) {
+  pthread_mutex_lock(&door->mutex);
+  pd_table_entry *entry = pd_table_find(&door->calls, pd_hash_number(id));
+  star_call *call = entry ? PD_CONTAINER_OF(entry, star_call, entry) : NULL;
+  if (call) atomic_fetch_add(&call->refs, 1);
+  pthread_mutex_unlock(&door->mutex);
+  return call;
+}
+
+// ---- Answering ----
+
+// Consumes `status`.
+static void send_done(pd_star_door *door, uint32_t id, pd_status *status) {
+  pd_writer frames = {0};
+  pd_star_write_done(&frames, id, status);
+  pd_status_release(status);
+  pd_star_send(door->connection, id, &frames, false);
+}
+
+// The id is free before the client can learn that it is.
+static void finish_call(star_call *call, pd_status *status) {
+  pd_star_door *door = call->door;
+  pthread_mutex_lock(&door->mutex);
+  pd_table_remove(&door->calls, &call->entry);
+  pthread_mutex_unlock(&door->mutex);
+  send_done(door, call->id, status);
+  release_call(call);
+}
+
+static void on_fetch(pd_native_run *run, pd_outgoing *fetch) {
+  star_call *call = PD_CONTAINER_OF(run, star_call, run);
+  pd_writer frames = {0};
+  pd_star_write_tensor(&frames, call->id, fetch);
+  pd_outgoing_clear(fetch);
+  pd_star_send(call->door->connection, call->id, &frames, true);
+}
+
+static void on_done(pd_native_run *run, pd_status *status) {
+  finish_call(PD_CONTAINER_OF(run, star_call, run), status);
+}
+
+static const pd_native_door native_door = {on_fetch, on_done};
+
+// ---- Frames ----
+
+static void open_call(pd_star_door *door, uint32_t id, const pd_run_head *head) {
+  star_call *call = pd_malloc(sizeof *call);
+  if (!call) {
+    send_done(door, id, pd_out_of_memory());
+    return;
+  }
+  *call = (star_call){.door = door, .id = id, .refs = 1};
+  pd_cancel_init(&call->cancel);
+  atomic_fetch_add(&door->refs, 1);
+  pthread_mutex_lock(&door->mutex);
+  pd_table_insert(&door->calls, &call->entry, pd_hash_number(id));
+  bool too_many = door->calls.count > MAX_OPEN_CALLS;
+  pthread_mutex_unlock(&door->mutex);
+  pd_status *status =
+      too_many ? pd_error(PD_RESOURCE_EXHAUSTED, "%d calls are open on this connection, which is the limit",
+                          MAX_OPEN_CALLS)
+               : pd_native_run_open(&call->run, door->options.native, &native_door, head);
+  if (status) finish_call(call, status);
+}
+
+static void cancel_call(star_call *call, pd_status *reason) {
+  if (call->started) {
+    pd_cancel_fire(&call->cancel, reason);
+  } else {
+    finish_call(call, reason);
+  }
+}
+
+// An error that this returns is the connection's. A mistake in the request ends only the call.
+static pd_status *continue_call(star_call *call, const pd_star_header *header, pd_bytes meta,
+                                char **out_payload) {
+  PD_REQUIRE(header->type != PD_STAR_RUN, "call %u is opened twice", call->id);
+  if (header->type == PD_STAR_CANCEL) {
+    cancel_call(call, pd_error(PD_CANCELLED, "the call was cancelled"));
+    return NULL;
+  }
+  PD_REQUIRE(!call->started, "call %u has a frame after its start", call->id);
+  pd_status *status;
+  if (header->type == PD_STAR_CHUNK) {
+    pd_chunk chunk;
+    status = pd_read_chunk(pd_reader_of(meta), NULL, &chunk);
+    if (!status) status = pd_native_run_feed(&call->run, &chunk, header->payload_size, out_payload);
+  } else {
+    call->started = true;
+    status = pd_native_run_start(&call->run, &call->cancel);
+  }
+  if (status) finish_call(call, status);
+  return NULL;
+}
+
+static pd_status *on_frame(void *context, const pd_star_header *header, pd_bytes meta, char **out_payload) {
+  pd_star_door *door = context;
+  PD_REQUIRE(header->type != PD_STAR_DONE, "a client cannot send DONE");
+  star_call *call = find_call(door, header->call);
+  if (call) {
+    pd_status *status = continue_call(call, header, meta, out_payload);
+    release_call(call);
+    return status;
+  }
+  // The rest of a call that has been answered is dropped.
+  if (header->type != PD_STAR_RUN) return NULL;
+  pd_run_head head;
+  pd_status *status = pd_read_run_head(pd_reader_of(meta), NULL, &head);
+  if (status) {
+    send_done(door, header->call, status);
+  } else {
+    open_call(door, header->call, &head);
+  }
+  return NULL;
+}
+
+static pd_status *on_hello(void *context, const pd_star_hello *hello) {
+  pd_star_door *door = context;
+  bool agreed = hello->lowest_version <= PD_STAR_VERSION && hello->highest_version >= PD_STAR_VERSION;
+  pd_star_greeting greeting = {PD_STAR_MAGIC, agreed ? PD_STAR_VERSION : 0, 0,
+                               door->options.native->runtime->incarnations[0]};
+  pd_writer bytes = {0};
+  pd_write_raw(&bytes, (pd_bytes){(const char *)&greeting, sizeof greeting});
+  pd_star_send(door->connection, 0, &bytes, false);
+  PD_REQUIRE(agreed, "it speaks Star versions %u to %u, and this daemon %d", hello->lowest_version,
+             hello->highest_version, PD_STAR_VERSION);
+  return NULL;
+}
+
+static void on_closed(void *context, pd_status *reason) {
+  pd_star_door *door = context;
+  if (pd_status_code(reason) == PD_INVALID_ARGUMENT) {
+    pd_log(PD_LOG_WARNING, "closed the Star connection from %s: %s", door->peer, pd_status_message(reason));
+  }
+  pd_status_release(reason);
+  star_call *all = NULL;
+  pthread_mutex_lock(&door->mutex);
+  for (pd_table_entry *entry = NULL; (entry = pd_table_next(&door->calls, entry));) {
+    star_call *call = PD_CONTAINER_OF(entry, star_call, entry);
+    atomic_fetch_add(&call->refs, 1);
+    call->next_to_cancel = all;
+    all = call;
+  }
+  pthread_mutex_unlock(&door->mutex);
+  for (star_call *next; all; all = next) {
+    next = all->next_to_cancel;
+    cancel_call(all, pd_error(PD_CANCELLED, "the client has gone"));
+    release_call(all);
+  }
+  release_door(door);
+}
+
+// ---- The door ----
+
+pd_status *pd_star_door_new(pd_loop *loop, int socket, const pd_star_door_options *options,
+                            pd_star_door **out_door) {
+  static const pd_star_handler handler = {.on_hello = on_hello, .on_frame = on_frame};
+  pd_star_door *door = pd_malloc(sizeof *door);
+  if (!door) {
+    close(socket);
+    return pd_out_of_memory();
+  }
+  *door = (pd_star_door){.options = *options, .refs = 1, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  snprintf(door->peer, sizeof door->peer, "%s", options->peer);
+  pd_status *status = pd_star_new(
+      loop, socket, &(pd_star_options){&handler, on_closed, door, .pushes_back = true}, &door->connection);
+  if (status) {
+    pd_free(door);
+    return status;
+  }
+  *out_door = door;
+  return NULL;
+}
+
+void pd_star_door_free(pd_star_door *door) {
+  pd_star_free(door->connection);
+  pd_table_drain(&door->calls);
+  pthread_mutex_destroy(&door->mutex);
+  pd_free(door);
+}
+
+pd_star_connection *pd_star_door_connection(const pd_star_door *door) {
+  return door->connection;
+}
+
+bool pd_star_door_is_busy(pd_star_door *door) {
+  return door->refs > 1 || pd_star_has_output(door->connection);
+}

@@ -1,0 +1,131 @@
+#include "server/service/native/star_server.h"
+
+#include <errno.h>
+#include <event2/event.h>
+#include <unistd.h>
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "common/base/system.h"
+#include "common/star/socket.h"
+#include "server/service/native/star_door.h"
+
+struct pd_star_server {
+  pd_native *native;
+  int listener;
+  struct event *acceptable, *retry;  // on the first loop
+  unsigned accepted;
+
+  pthread_mutex_t mutex;  // guards the next two
+  pd_list clients;
+  pthread_cond_t client_left;
+
+  int loop_count;
+  pd_loop *loops[];
+};
+
+typedef struct client {
+  pd_link link;
+  pd_star_server *server;
+  pd_star_door *door;
+} client;
+
+static void on_client_finished(void *context) {
+  client *own = context;
+  pd_star_server *server = own->server;
+  pthread_mutex_lock(&server->mutex);
+  pd_list_remove(&server->clients, &own->link);
+  pd_star_door_free(own->door);
+  pd_free(own);
+  pthread_cond_broadcast(&server->client_left);
+  pthread_mutex_unlock(&server->mutex);
+}
+
+static pd_status *add_client(pd_star_server *server, int socket) {
+  client *own = pd_calloc(1, sizeof *own);
+  if (!own) {
+    close(socket);
+    return pd_out_of_memory();
+  }
+  own->server = server;
+  pd_address peer = pd_socket_peer(socket);
+  pd_star_door_options options = {server->native, on_client_finished, own, PD_ADDRESS_TEXT(&peer)};
+  pd_status *status = pd_star_door_new(server->loops[server->accepted++ % (unsigned)server->loop_count],
+                                       socket, &options, &own->door);
+  if (status) {
+    pd_free(own);
+    return status;
+  }
+  pthread_mutex_lock(&server->mutex);
+  pd_list_append(&server->clients, &own->link);
+  pd_star_start(pd_star_door_connection(own->door));
+  pthread_mutex_unlock(&server->mutex);
+  return NULL;
+}
+
+static void on_acceptable(evutil_socket_t listener, PD_UNUSED short what, void *context) {
+  pd_star_server *server = context;
+  int socket = accept4(listener, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+  if (socket < 0 && errno != EMFILE && errno != ENFILE && errno != ENOBUFS && errno != ENOMEM) return;
+  pd_status *status =
+      socket < 0 ? pd_error(PD_RESOURCE_EXHAUSTED, "%s", strerror(errno)) : add_client(server, socket);
+  if (!status) return;
+  pd_log(PD_LOG_WARNING, "cannot accept a Star connection, and will try again in a second: %s",
+         pd_status_message(status));
+  pd_status_release(status);
+  event_del(server->acceptable);
+  event_add(server->retry, &(struct timeval){1, 0});
+}
+
+static void on_retry(PD_UNUSED evutil_socket_t unused, PD_UNUSED short what, void *context) {
+  event_add(((pd_star_server *)context)->acceptable, NULL);
+}
+
+pd_status *pd_star_server_new(pd_native *native, int threads, pd_address *address,
+                              pd_star_server **out_server) {
+  pd_star_server *server = *out_server = pd_calloc(1, sizeof *server + (size_t)threads * sizeof(pd_loop *));
+  if (!server) return pd_out_of_memory();
+  *server = (pd_star_server){.native = native,
+                             .listener = -1,
+                             .mutex = PTHREAD_MUTEX_INITIALIZER,
+                             .client_left = PTHREAD_COND_INITIALIZER};
+  PD_TRY(pd_status_prefix(pd_socket_listen(address, &server->listener), "cannot listen for Star on %s",
+                          PD_ADDRESS_TEXT(address)));
+  for (; server->loop_count < threads; server->loop_count++)
+    PD_TRY(pd_loop_new("pd-star", &server->loops[server->loop_count]));
+  struct event_base *base = pd_loop_base(server->loops[0]);
+  server->acceptable = event_new(base, server->listener, EV_READ | EV_PERSIST, on_acceptable, server);
+  server->retry = evtimer_new(base, on_retry, server);
+  return server->acceptable && server->retry && event_add(server->acceptable, NULL) == 0 ? NULL
+                                                                                         : pd_out_of_memory();
+}
+
+static void stop_accepting(void *context) {
+  pd_star_server *server = context;
+  if (server->acceptable) event_free(server->acceptable);
+  if (server->retry) event_free(server->retry);
+}
+
+static bool is_busy_locked(pd_star_server *server) {
+  PD_LIST_EACH (link, &server->clients) {
+    if (pd_star_door_is_busy(PD_CONTAINER_OF(link, client, link)->door)) return true;
+  }
+  return false;
+}
+
+void pd_star_server_free(pd_star_server *server, int64_t grace) {
+  if (!server) return;
+  if (server->loop_count) pd_loop_call(server->loops[0], stop_accepting, server);
+  if (server->listener >= 0) close(server->listener);
+  pthread_mutex_lock(&server->mutex);
+  for (int64_t end = pd_now() + grace; is_busy_locked(server) && pd_now() < end;) {
+    pd_condition_wait_for(&server->client_left, &server->mutex, PD_MILLISECOND);
+  }
+  PD_LIST_EACH (link, &server->clients) {
+    pd_star_close(pd_star_door_connection(PD_CONTAINER_OF(link, client, link)->door));
+  }
+  while (server->clients.count) pthread_cond_wait(&server->client_left, &server->mutex);
+  pthread_mutex_unlock(&server->mutex);
+  for (int i = 0; i < server->loop_count; i++) pd_loop_free(server->loops[i]);
+  pd_free(server);
+}
