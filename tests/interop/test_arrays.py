@@ -1,10 +1,14 @@
 """What the array ops promise beyond one call's result: shared storage, untouched variables and temporaries."""
 
+import importlib
+
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from harness.graphs import unique
+from harness import differential
+from harness.differential import Case, Var
+from harness.graphs import as_array, unique
 from harness.tasks import Daemon
 from harness.worker import Worker, fails_with
 
@@ -134,3 +138,40 @@ def test_a_temporary_variable_needs_its_own_name_and_shape(stock, worker, shape,
     for client in (stock, worker):
         with fails_with(code):
             client.run_once(accumulation(client, shape, True, destroyed_as), {"term": [1.0]}, ["sum"])
+
+
+# Sizes that are either small or impossible, so that no case takes much memory.
+EXTREMES = [-(1 << 63), -3, -1, 0, 1, 2, 5, 1 << 62, (1 << 63) - 1]
+GENERATOR_MODULES = ["array_diagonals", "array_indexing", "array_layouts", "array_slices", "arrays"]
+
+
+def damaged(random, value):
+    """The input with one integer made extreme, or with another shape."""
+    if isinstance(value, tuple):
+        return (*value[:-1], damaged(random, value[-1]))
+    if isinstance(value, Var):
+        return Var(damaged(random, value.value))
+    array = as_array(value).copy()
+    if array.dtype.kind == "i" and array.size and random.integers(3):
+        array.flat[random.integers(array.size)] = random.choice(EXTREMES).astype(array.dtype)
+        return array
+    return np.resize(
+        array if array.size or array.dtype != object else as_array(""), random.integers(4, size=random.integers(4))
+    )
+
+
+def test_damaged_inputs_never_end_the_daemon():
+    modules = {importlib.import_module(f"op_cases.{name}").__name__ for name in GENERATOR_MODULES}
+    codes = set()
+    with Daemon.alone() as daemon, np.errstate(all="ignore"):
+        worker = Worker(daemon.address)
+        for name, generators in differential.GENERATORS.items():
+            op = differential.Op(name)
+            valid = [case for make in generators if make.__module__ in modules for case in make(op) if case.inputs]
+            for case in op.random.choice(valid, 12) if valid else ():
+                inputs, chosen = list(case.inputs), op.random.integers(len(case.inputs))
+                inputs[chosen] = damaged(op.random, inputs[chosen])
+                result = differential.outcome(worker, op, Case(*inputs, **case.attrs))
+                codes.add(result if isinstance(result, str) else "OK")
+    assert {"OK", "INVALID_ARGUMENT"} <= codes
+    assert codes <= {"OK", "INVALID_ARGUMENT", "NOT_FOUND", "FAILED_PRECONDITION", "RESOURCE_EXHAUSTED"}
