@@ -16,3 +16,14 @@ void pd_blob_release(pd_blob *blob) {
   if (blob->attachment) blob->release_attachment(blob->attachment);
   pd_free(blob);
 }
+
+pd_blob *pd_variant_new(void *value, void (*release)(void *value)) {
+  pd_blob *blob = pd_blob_new((pd_bytes){0});
+  if (!blob) {
+    release(value);
+    return NULL;
+  }
+  blob->attachment = value;
+  blob->release_attachment = release;
+  return blob;
+}

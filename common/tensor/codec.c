@@ -28,6 +28,12 @@ static const struct value_field {
 
 // ---- Decoding ----
 
+static pd_status *check_decodable(int64_t dtype) {
+  if (pd_dtype_in(dtype, PD_ALL_DTYPES)) return NULL;
+  return pd_error(PD_UNIMPLEMENTED, "tensors of type %s are not supported%s", pd_dtype_name(dtype),
+                  dtype == PD_VARIANT ? " in messages or files" : "");
+}
+
 pd_status *pd_shape_decode(pd_reader proto, pd_shape *out_shape) {
   bool unknown_rank = false;
   out_shape->rank = 0;
@@ -58,9 +64,7 @@ static pd_status *read_outline(pd_reader proto, pd_dtype *out_dtype, pd_shape *o
   }
   PD_TRY(pd_reader_check(&proto, "TensorProto"));
   PD_REQUIRE(dtype > 0 && dtype < PD_VARIABLE_REF, "a tensor has the invalid type number %" PRId64, dtype);
-  if (!pd_dtype_in(dtype, PD_ALL_DTYPES)) {
-    return pd_error(PD_UNIMPLEMENTED, "tensors of type %s are not supported", pd_dtype_name(dtype));
-  }
+  PD_TRY(check_decodable(dtype));
   *out_dtype = (pd_dtype)dtype;
   return NULL;
 }
@@ -103,6 +107,7 @@ static pd_status *keep_unless_failed(pd_status *status, pd_tensor *tensor, pd_te
 
 pd_status *pd_content_decode(pd_dtype dtype, pd_dims dims, pd_reader content, pd_tensor **out_tensor) {
   int64_t count;
+  PD_TRY(check_decodable(dtype));
   PD_TRY(pd_dims_count(dims, &count));
   size_t size = pd_dtype_size(dtype);
   bool fits = pd_dtype_has_blobs(dtype) ? (size_t)count <= content.left
@@ -196,11 +201,18 @@ void pd_shape_encode(pd_writer *writer, pd_dims dims) {
   }
 }
 
+// A variant is written as a VariantTensorDataProto of a type that nobody knows, so that no receiver takes it
+// for a value. TensorFlow logs the name.
+static pd_bytes blob_content(const pd_tensor *tensor, int64_t element) {
+  if (tensor->dtype != PD_VARIANT) return pd_tensor_string(tensor, element);
+  return pd_bytes_of("\n+a variant that cannot leave its paramd task");
+}
+
 size_t pd_content_size(const pd_tensor *tensor) {
   if (!pd_dtype_has_blobs(tensor->dtype)) return pd_tensor_bytes(tensor);
   size_t total = 0;
   for (int64_t i = 0; i < tensor->count; i++) {
-    size_t size = pd_tensor_string(tensor, i).size;
+    size_t size = blob_content(tensor, i).size;
     total += pd_varint_size(size) + size;
   }
   return total;
@@ -209,8 +221,8 @@ size_t pd_content_size(const pd_tensor *tensor) {
 void pd_content_encode(pd_writer *writer, pd_tensor *tensor) {
   pd_bytes raw = {tensor->data, pd_tensor_bytes(tensor)};
   if (pd_dtype_has_blobs(tensor->dtype)) {
-    for (int64_t i = 0; i < tensor->count; i++) pd_write_varint(writer, pd_tensor_string(tensor, i).size);
-    for (int64_t i = 0; i < tensor->count; i++) pd_write_raw(writer, pd_tensor_string(tensor, i));
+    for (int64_t i = 0; i < tensor->count; i++) pd_write_varint(writer, blob_content(tensor, i).size);
+    for (int64_t i = 0; i < tensor->count; i++) pd_write_raw(writer, blob_content(tensor, i));
   } else if (raw.size < MIN_LOAN_SIZE) {
     pd_write_raw(writer, raw);
   } else {

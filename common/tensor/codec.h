@@ -18,7 +18,7 @@ PD_MUST_USE pd_status *pd_tensor_peek(pd_reader proto, pd_dtype *out_dtype, pd_s
 PD_MUST_USE pd_status *pd_tensor_decode(pd_reader proto, pd_tensor **out_tensor);
 
 // Writes type, shape and content, in the order that TensorFlow parses fastest. The writer retains a large
-// tensor instead of copying it.
+// tensor instead of copying it. A variant gives a message that every receiver refuses.
 size_t pd_tensor_encoded_size(const pd_tensor *tensor);
 void pd_tensor_encode(pd_writer *writer, pd_tensor *tensor);
 

@@ -23,6 +23,7 @@ const uint8_t pd_dtype_sizes[32] = {
     [PD_BOOL] = 1,
     [PD_STRING] = sizeof(void *),
     [PD_RESOURCE] = sizeof(void *),
+    [PD_VARIANT] = sizeof(void *),
 };
 
 // By number, including the types that TensorFlow has and paramd only names.

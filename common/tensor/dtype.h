@@ -25,7 +25,7 @@ typedef enum pd_dtype {
   PD_COMPLEX128 = 18,
   PD_FLOAT16 = 19,
   PD_RESOURCE = 20,
-  PD_VARIANT = 21,  // named in errors, not supported
+  PD_VARIANT = 21,  // opaque: see pd_variant_new. It cannot leave the process.
   PD_UINT32 = 22,
   PD_UINT64 = 23,
   PD_DTYPE_COUNT,
@@ -43,6 +43,7 @@ typedef uint32_t pd_dtype_set;
 #define PD_INTS (PD_SIGNED_INTS | PD_UNSIGNED_INTS)
 #define PD_REALS (PD_FLOATS | PD_INTS)
 #define PD_NUMBERS (PD_REALS | PD_COMPLEXES)
+// What a type attr may be, and what can be encoded. A variant passes only between ops that name that type.
 #define PD_ALL_DTYPES ((PD_SET(PD_DTYPE_COUNT) - 1) & ~PD_SET(PD_DTYPE_INVALID) & ~PD_SET(PD_VARIANT))
 
 // Takes any number, such as one from the wire.
@@ -50,9 +51,9 @@ static inline bool pd_dtype_in(int64_t dtype, pd_dtype_set set) {
   return dtype >= 0 && dtype < 32 && (set >> dtype & 1);
 }
 
-// The elements of strings and resource handles are pointers to counted blobs.
+// The elements of strings, resource handles and variants are pointers to counted blobs.
 static inline bool pd_dtype_has_blobs(pd_dtype dtype) {
-  return dtype == PD_STRING || dtype == PD_RESOURCE;
+  return dtype == PD_STRING || dtype == PD_RESOURCE || dtype == PD_VARIANT;
 }
 
 // The 16-bit floats, which are computed on as float32.

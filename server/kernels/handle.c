@@ -90,8 +90,8 @@ pd_status *pd_handle_resolve(const pd_context *context, uint32_t input, const pd
   PD_TRY(read_key(context->session, pd_blob_bytes(blob), out_key));
   PD_REQUIRE(!kind || out_key->kind_code == kind->code, "the resource '%.*s' is of another kind than %s",
              PD_BYTES_ARGS(out_key->name), kind->type_name);
-  if (blob && blob->attachment) {
-    *out_resource = blob->attachment;
+  *out_resource = pd_blob_attachment(blob, pd_resource_release);
+  if (*out_resource) {
     pd_resource_retain(*out_resource);
   } else {
     *out_resource = pd_store_find(context->session->store, out_key);
