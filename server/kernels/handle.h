@@ -4,6 +4,9 @@
 
 #include "server/kernels/support.h"
 
+// The shared_name with which TensorFlow asks for a new resource each time.
+#define PD_ANONYMOUS_NAME "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
+
 // The key of a node's resource, from its attrs `container` and `shared_name` or else from the job's and the
 // node's names. Its texts live as long as the kernel.
 PD_MUST_USE pd_status *pd_resource_key_of_node(pd_kernel *kernel, const pd_kernel_setup *setup,

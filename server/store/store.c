@@ -5,6 +5,7 @@
 #include "common/base/alloc.h"
 
 struct pd_store {
+  atomic_int refs;
   pthread_rwlock_t lock;
   pd_table resources;  // holds a reference to each
 };
@@ -24,10 +25,16 @@ void pd_resource_release(void *resource) {
   own->kind->free(own);
 }
 
+pd_status *pd_resource_made(pd_resource *resource, pd_status *status, pd_resource **out_resource) {
+  if (status) pd_resource_release(resource);
+  *out_resource = status ? NULL : resource;
+  return status;
+}
+
 pd_status *pd_store_new(pd_store **out_store) {
   *out_store = pd_malloc(sizeof **out_store);
   if (!*out_store) return pd_out_of_memory();
-  **out_store = (pd_store){.lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
+  **out_store = (pd_store){.refs = 1, .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
   return NULL;
 }
 
@@ -35,15 +42,25 @@ static pd_resource *resource_of(pd_table_entry *entry) {
   return PD_CONTAINER_OF(entry, pd_resource, entry);
 }
 
+static void release_removed(pd_resource *resource) {
+  if (resource->on_removed) resource->on_removed(resource);
+  pd_resource_release(resource);
+}
+
 static void release_chain(pd_table_entry *entry) {
   for (pd_table_entry *next; entry; entry = next) {
     next = entry->next;
-    pd_resource_release(resource_of(entry));
+    release_removed(resource_of(entry));
   }
 }
 
+pd_store *pd_store_retain(pd_store *store) {
+  atomic_fetch_add(&store->refs, 1);
+  return store;
+}
+
 void pd_store_free(pd_store *store) {
-  if (!store) return;
+  if (!store || atomic_fetch_sub(&store->refs, 1) != 1) return;
   release_chain(pd_table_drain(&store->resources));
   pthread_rwlock_destroy(&store->lock);
   pd_free(store);
@@ -90,7 +107,7 @@ bool pd_store_remove(pd_store *store, const pd_resource_key *key) {
   pd_resource *found = find_locked(store, key, hash_key(key));
   if (found) pd_table_remove(&store->resources, &found->entry);
   pthread_rwlock_unlock(&store->lock);
-  pd_resource_release(found);
+  if (found) release_removed(found);
   return found != NULL;
 }
 

@@ -29,6 +29,8 @@ struct pd_resource {
   const pd_resource_kind *kind;
   pd_resource_key key;  // its texts are owned and terminated
   pd_table_entry entry;
+  void (*on_removed)(
+      pd_resource *resource);  // optional: called, with no lock held, once it has lost its name
 };
 
 // Starts with one reference. After an error the caller still releases the resource.
@@ -42,7 +44,13 @@ static inline void pd_resource_retain(pd_resource *resource) {
 // Takes any kind of resource, or NULL, and fits release callbacks.
 void pd_resource_release(void *resource);
 
+// Ends a constructor: gives out the resource, or releases it if `status`, which is returned, is an error.
+PD_MUST_USE pd_status *pd_resource_made(pd_resource *resource, pd_status *status, pd_resource **out_resource);
+
 PD_MUST_USE pd_status *pd_store_new(pd_store **out_store);
+
+// For whatever may outlive the store's owner. The store goes when each has called pd_store_free.
+PD_MUST_USE pd_store *pd_store_retain(pd_store *store);
 void pd_store_free(pd_store *store);  // accepts NULL
 
 // A new reference, or NULL.

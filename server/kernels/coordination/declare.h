@@ -1,0 +1,52 @@
+// The ops that stand for a queue, an accumulator or a table: they make it when it is missing, and give its
+// handle.
+//
+// Without a `shared_name` the resource is private to the kernel, and goes with it at the end of the session.
+// An op that lacks that attr makes an anonymous resource each time that it runs.
+#pragma once
+
+#include "server/kernels/handle.h"
+
+// The op's `data`, or the start of it.
+typedef struct pd_resource_maker {
+  const pd_resource_kind *kind;
+  pd_status *(*make)(const pd_context *context, const pd_resource_key *key, pd_resource **out_resource);
+  // Optional: whether a resource, which another node may have made, is what this one asks for.
+  pd_status *(*check)(const pd_context *context, const pd_resource *resource);
+} pd_resource_maker;
+
+PD_MUST_USE pd_status *pd_declaration_init(pd_kernel *kernel, const pd_kernel_setup *setup);
+void pd_declaration_destroy(pd_kernel *kernel);
+pd_compute_fn pd_declaration_compute;
+
+#define PD_DECLARES(...)                                                                             \
+  .compute = pd_declaration_compute, .init = pd_declaration_init, .destroy = pd_declaration_destroy, \
+  .data = (__VA_ARGS__), .flags = PD_OP_STATEFUL
+#define PD_NAME_ATTRS " container:string='' shared_name:string=''"
+
+// Makes a resource that is in no store, and a handle that keeps it alive, as output 0.
+PD_MUST_USE pd_status *pd_output_anonymous(pd_context *context, const pd_resource_maker *maker);
+
+// ---- The ops that work on the resource that input 0 names, by a handle or by a ref to two strings ----
+
+// Their `data`.
+typedef struct pd_resource_use {
+  const pd_resource_kind *kind;
+  pd_status *(*use)(pd_context *context, pd_resource *resource);  // borrows the resource
+  const void *options;
+} pd_resource_use;
+
+static inline const void *pd_use_options(const pd_context *context) {
+  return ((const pd_resource_use *)context->kernel->data)->options;
+}
+
+pd_compute_fn pd_use_resource;
+void pd_start_using_resource(pd_context *context);
+
+#define PD_USE_DATA(kind, ...)       \
+  .data = &(const pd_resource_use) { \
+    &(kind), __VA_ARGS__             \
+  }
+#define PD_USES(kind, use, ...) .compute = pd_use_resource, PD_USE_DATA(kind, use, __VA_ARGS__)
+// Here `use` is as `begin` in pd_begin_waiting.
+#define PD_WAITS_ON(kind, use, ...) .start = pd_start_using_resource, PD_USE_DATA(kind, use, __VA_ARGS__)

@@ -1,0 +1,248 @@
+// Static and mutable lookup tables. The entries fill the first rows, in the order of their insertion, apart
+// from the last one taking the place of one that is removed. An index with linear probing leads to them.
+#include <inttypes.h>
+
+#include "common/base/alloc.h"
+#include "server/store/lookup.h"
+
+enum { PREFETCHED = 16 };  // keys at a time
+
+typedef struct slot {
+  uint64_t hash;
+  int64_t row_after;  // the row plus one; 0 in a free slot
+} slot;
+
+typedef struct packed_table {
+  pd_lookup base;
+  slot *slots;  // at most three quarters are taken; NULL until the first insertion
+  size_t mask;
+} packed_table;
+
+static uint64_t hash_of(const pd_lookup *table, const void *keys, int64_t i) {
+  switch (table->spec.key_dtype) {
+    case PD_INT32: return pd_hash_number((uint64_t)((const int32_t *)keys)[i]);
+    case PD_INT64: return pd_hash_number(((const uint64_t *)keys)[i]);
+    default: return pd_hash(pd_blob_bytes(((pd_blob *const *)keys)[i]), 0);
+  }
+}
+
+// The key's slot, or the free one where it belongs. Numbers with equal hashes are equal.
+static slot *probe(const packed_table *own, uint64_t hash, const void *keys, int64_t i) {
+  for (size_t at = hash;; at++) {
+    slot *here = &own->slots[at & own->mask];
+    if (!here->row_after) return here;
+    if (here->hash != hash) continue;
+    if (own->base.spec.key_dtype != PD_STRING ||
+        pd_bytes_equal(pd_blob_bytes(((pd_blob *const *)keys)[i]),
+                       pd_tensor_string(own->base.keys, here->row_after - 1))) {
+      return here;
+    }
+  }
+}
+
+static slot *slot_of(const packed_table *own, const void *keys, int64_t i) {
+  return probe(own, hash_of(&own->base, keys, i), keys, i);
+}
+
+static void find(const pd_lookup *table, const void *keys, int64_t count, int64_t *out_rows) {
+  const packed_table *own = (const packed_table *)table;
+  for (int64_t first = 0; first < count; first += PREFETCHED) {
+    uint64_t hashes[PREFETCHED];
+    int64_t end = PD_MIN(first + PREFETCHED, count);
+    for (int64_t i = first; own->slots && i < end; i++) {
+      hashes[i - first] = hash_of(table, keys, i);
+      __builtin_prefetch(&own->slots[hashes[i - first] & own->mask]);
+    }
+    for (int64_t i = first; i < end; i++)
+      out_rows[i] = own->slots ? probe(own, hashes[i - first], keys, i)->row_after - 1 : -1;
+  }
+}
+
+// ---- Growing ----
+
+static pd_status *grow_index(packed_table *own, size_t entries) {
+  size_t size = 16;
+  while (size / 4 * 3 < entries) size *= 2;
+  slot *slots = pd_calloc(size, sizeof *slots);
+  if (!slots) return pd_out_of_memory();
+  for (size_t i = 0; own->slots && i <= own->mask; i++) {
+    if (!own->slots[i].row_after) continue;
+    size_t at = own->slots[i].hash;
+    while (slots[at & (size - 1)].row_after) at++;
+    slots[at & (size - 1)] = own->slots[i];
+  }
+  pd_free(own->slots);
+  own->slots = slots;
+  own->mask = size - 1;
+  return NULL;
+}
+
+// New tensors of `rows` rows that start with the entries. After an error the caller releases what was made.
+static pd_status *copy_entries(const pd_lookup *table, int64_t rows, pd_tensor **out_keys,
+                               pd_tensor **out_values) {
+  pd_shape shape = {1, {rows}};
+  PD_TRY(pd_tensor_new(table->spec.key_dtype, pd_shape_dims(&shape), out_keys));
+  pd_shape_extend(&shape, pd_shape_dims(&table->spec.value_shape));
+  PD_TRY(pd_tensor_new(table->spec.value_dtype, pd_shape_dims(&shape), out_values));
+  if (!table->size) return NULL;
+  pd_elements_copy(table->spec.key_dtype, (*out_keys)->data, table->keys->data, table->size);
+  pd_elements_copy(table->spec.value_dtype, (*out_values)->data, table->values->data,
+                   table->size * table->value_size);
+  return NULL;
+}
+
+static pd_status *grow_rows(pd_lookup *table, int64_t entries) {
+  pd_tensor *keys = NULL, *values = NULL;
+  pd_status *status = copy_entries(table, PD_MAX(entries, table->size + table->size / 2), &keys, &values);
+  pd_tensor_release(status ? keys : table->keys);
+  pd_tensor_release(status ? values : table->values);
+  PD_TRY(status);
+  table->keys = keys;
+  table->values = values;
+  return NULL;
+}
+
+// Afterwards, inserting that many keys cannot fail.
+static pd_status *reserve(packed_table *own, int64_t more, bool may_block) {
+  int64_t entries = own->base.size + more;
+  bool needs_slots = !own->slots || (size_t)entries > (own->mask + 1) / 4 * 3;
+  bool needs_rows = !own->base.keys || entries > own->base.keys->count;
+  if ((needs_slots || needs_rows) && !may_block && pd_lookup_is_large(&own->base)) return pd_would_block();
+  if (needs_slots) PD_TRY(grow_index(own, (size_t)entries));
+  return needs_rows ? grow_rows(&own->base, entries) : NULL;
+}
+
+// ---- Changing ----
+
+// The key's row, which is a new one if the table lacks the key.
+static int64_t row_for(packed_table *own, const pd_tensor *keys, int64_t i) {
+  pd_lookup *table = &own->base;
+  uint64_t hash = hash_of(table, keys->data, i);
+  slot *place = probe(own, hash, keys->data, i);
+  if (!place->row_after) {
+    pd_elements_copy(keys->dtype, pd_tensor_at(table->keys, table->size), pd_tensor_at(keys, i), 1);
+    *place = (slot){hash, ++table->size};
+  }
+  return place->row_after - 1;
+}
+
+static void set_value(pd_lookup *table, int64_t row, const pd_tensor *values, int64_t from_row) {
+  pd_elements_copy(values->dtype, pd_tensor_at(table->values, row * table->value_size),
+                   pd_tensor_at(values, from_row * table->value_size), table->value_size);
+}
+
+static pd_status *insert(pd_lookup *table, const pd_tensor *keys, const pd_tensor *values, bool may_block) {
+  packed_table *own = (packed_table *)table;
+  PD_TRY(reserve(own, keys->count, may_block));
+  for (int64_t i = 0; i < keys->count; i++) set_value(table, row_for(own, keys, i), values, i);
+  return NULL;
+}
+
+// Moves up the later slots of the run that may stand in the gap, so that no probe stops early.
+static void free_slot(packed_table *own, size_t gap) {
+  for (size_t at = (gap + 1) & own->mask; own->slots[at].row_after; at = (at + 1) & own->mask) {
+    if (((at - own->slots[at].hash) & own->mask) < ((at - gap) & own->mask)) continue;
+    own->slots[gap] = own->slots[at];
+    gap = at;
+  }
+  own->slots[gap].row_after = 0;
+}
+
+static void drop_blobs(pd_tensor *tensor, int64_t first, int64_t count) {
+  if (pd_dtype_has_blobs(tensor->dtype))
+    pd_elements_fill(tensor->dtype, pd_tensor_at(tensor, first), &(pd_blob *){NULL}, count);
+}
+
+static pd_status *remove_keys(pd_lookup *table, const pd_tensor *keys, PD_UNUSED bool may_block) {
+  packed_table *own = (packed_table *)table;
+  for (int64_t i = 0; i < keys->count && table->size; i++) {
+    slot *place = slot_of(own, keys->data, i);
+    if (!place->row_after) continue;
+    int64_t row = place->row_after - 1, last = --table->size;
+    free_slot(own, (size_t)(place - own->slots));
+    if (row != last) {
+      slot_of(own, table->keys->data, last)->row_after = row + 1;
+      pd_elements_copy(keys->dtype, pd_tensor_at(table->keys, row), pd_tensor_at(table->keys, last), 1);
+      set_value(table, row, table->values, last);
+    }
+    drop_blobs(table->keys, last, 1);
+    drop_blobs(table->values, last * table->value_size, table->value_size);
+  }
+  return NULL;
+}
+
+// ---- Whole tables ----
+
+static void clear(pd_lookup *table) {
+  packed_table *own = (packed_table *)table;
+  pd_free(own->slots);
+  pd_tensor_release(table->keys);
+  pd_tensor_release(table->values);
+  own->slots = NULL;
+  table->keys = table->values = NULL;
+  table->size = 0;
+}
+
+static pd_status *export_entries(const pd_lookup *table, pd_tensor **out_keys, pd_tensor **out_values) {
+  return copy_entries(table, table->size, out_keys, out_values);
+}
+
+static pd_status *import_entries(pd_lookup *table, pd_tensor *keys, pd_tensor *values) {
+  packed_table *own = (packed_table *)table,
+               fresh = {.base = {.spec = table->spec, .value_size = table->value_size}};
+  pd_status *status = insert(&fresh.base, keys, values, true);
+  clear(status ? &fresh.base : table);
+  PD_TRY(status);
+  table->keys = fresh.base.keys;
+  table->values = fresh.base.values;
+  table->size = fresh.base.size;
+  own->slots = fresh.slots;
+  own->mask = fresh.mask;
+  return NULL;
+}
+
+static bool same_value(const pd_tensor *a, int64_t i, const pd_tensor *b, int64_t j) {
+  switch (a->dtype) {
+    case PD_STRING: return pd_bytes_equal(pd_tensor_string(a, i), pd_tensor_string(b, j));
+    case PD_FLOAT32: return ((const float *)a->data)[i] == ((const float *)b->data)[j];
+    case PD_FLOAT64: return ((const double *)a->data)[i] == ((const double *)b->data)[j];
+    default: return memcmp(pd_tensor_at(a, i), pd_tensor_at(b, j), pd_dtype_size(a->dtype)) == 0;
+  }
+}
+
+static pd_status *conflict(const pd_tensor *keys, int64_t i) {
+#define PROBLEM "HashTable has different value for same key: "
+  if (keys->dtype == PD_STRING)
+    return pd_error(PD_FAILED_PRECONDITION, PROBLEM "'%.*s'", PD_BYTES_ARGS(pd_tensor_string(keys, i)));
+  return pd_error(PD_FAILED_PRECONDITION, PROBLEM "%" PRId64, pd_tensor_int(keys, i));
+}
+
+pd_status *pd_packed_table_fill(pd_lookup *table, const pd_tensor *keys, const pd_tensor *values,
+                                int64_t count, int64_t *out_conflict) {
+  packed_table *own = (packed_table *)table;
+  PD_TRY(reserve(own, count, true));
+  for (int64_t i = 0; i < count; i++) {
+    int64_t new_row = table->size, row = row_for(own, keys, i);
+    if (row == new_row) {
+      set_value(table, row, values, i);
+    } else if (!same_value(table->values, row, values, i)) {
+      clear(table);
+      *out_conflict = i;
+      return conflict(keys, i);
+    }
+  }
+  return NULL;
+}
+
+pd_status *pd_packed_table_new(const pd_resource_key *key, const pd_lookup_spec *spec,
+                               pd_resource **out_table) {
+  static const pd_lookup_methods methods = {.find = find,
+                                            .insert = insert,
+                                            .remove = remove_keys,
+                                            .export = export_entries,
+                                            .import = import_entries,
+                                            .clear = clear};
+  packed_table *own = pd_calloc(1, sizeof *own);
+  if (!own) return pd_out_of_memory();
+  return pd_resource_made(&own->base.resource, pd_lookup_init(&own->base, key, spec, &methods), out_table);
+}
