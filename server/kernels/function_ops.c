@@ -154,6 +154,7 @@ static void start_run(call *own, const pd_function *function, pd_tensor **argume
                                  .session = own->context->session,
                                  .step = own->context->step,
                                  .call_frame = &own->frame,
+                                 .run_store = own->context->run_store,
                                  .done = done,
                                  .context = own});
 }

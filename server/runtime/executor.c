@@ -40,6 +40,7 @@ struct run {
   // NULL: nobody drives. Else somebody does, and this is a stack of completed flights that ends in
   // &inbox_end.
   _Atomic(flight *) inbox;
+  pd_run_store store;
 
   // The rest belongs to the driver.
   pd_dataflow flow;
@@ -265,6 +266,7 @@ static void finish(run *own) {
   pd_run_options options = own->options;
   pd_status *status = own->failed ? pd_status_retain(pd_cancel_reason(&options.step->cancel)) : NULL;
   pd_dataflow_clear(&own->flow);
+  pd_store_free(own->store);
   pd_free(own);
   options.done(options.context, status);
 }
@@ -321,6 +323,7 @@ void pd_run_start(const pd_run_options *options) {
                .context = {.session = options->session,
                            .step = options->step,
                            .call_frame = options->call_frame,
+                           .run_store = options->run_store ? options->run_store : &own->store,
                            .pool = options->session->runtime->pool},
                .measures_all = options->observe || earlier_runs % MEASURE_EVERY == 1};
   pd_status *status = pd_dataflow_init(&own->flow, options->plan);

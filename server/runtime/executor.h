@@ -24,6 +24,7 @@ typedef struct pd_run_options {
   pd_session *session;
   pd_step *step;
   pd_call_frame *call_frame;  // optional; likewise
+  pd_run_store *run_store;    // the caller's, for a nested run; else NULL
   // Called exactly once, on any thread, possibly before pd_run_start returns. Owns `status`.
   void (*done)(void *context, pd_status *status);
   // Optional. Called by the driver for each node that ran.

@@ -82,6 +82,9 @@ typedef struct pd_call_frame {
   atomic_size_t *nested_bytes;  // what the open calls inside the outermost one hold
 } pd_call_frame;
 
+// Holds the resources that last for one run, with the calls inside it. NULL until there is one.
+typedef _Atomic(struct pd_store *) pd_run_store;
+
 struct pd_context {
   const pd_kernel *kernel;
   // The executor owns both and releases what is left in them. A kernel may take an input, leaving NULL.
@@ -89,6 +92,7 @@ struct pd_context {
   pd_session *session;
   pd_step *step;
   pd_call_frame *call_frame;  // NULL if the run has none
+  pd_run_store *run_store;
   pd_pool *pool;
   uint64_t frame_id, iteration;  // both 0 outside loops
   pd_read_mode read_mode;

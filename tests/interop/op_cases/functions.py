@@ -33,3 +33,14 @@ def fake_value(op):
     yield Case(dtype=tf.float32, shape=[None, 3])
     yield Case(dtype=tf.string, shape=[2])
     yield Case(dtype=tf.string, shape=None)
+
+
+covered_by(
+    "test_loop_state.py",
+    *(f"Stack{action}V2" for action in ("", "Push", "Pop", "Close")),
+    *(
+        f"TensorArray{action}V3"
+        for action in ("", "Grad", "Size", "Close", "Write", "Scatter", "Split", "Read", "Gather", "Concat")
+    ),
+    "TensorArrayGradWithShape",
+)
