@@ -27,6 +27,15 @@ static ProtobufCBinaryData scalar_proto(const char *text, pd_arena *arena) {
   return proto;
 }
 
+static Tensorflow__AttrValue__ListValue *type_list(char *text, pd_arena *arena) {
+  Tensorflow__AttrValue__ListValue *list = pd_arena_alloc(arena, 1, sizeof *list);
+  tensorflow__attr_value__list_value__init(list);
+  list->type = pd_arena_alloc(arena, MAX_WORDS, sizeof *list->type);
+  for (char *name, *rest = text; (name = strtok_r(rest, "[,]", &rest));)
+    list->type[list->n_type++] = (int32_t)pd_dtype_from_name(pd_bytes_of(name));
+  return list;
+}
+
 static Tensorflow__AttrValue *attr_value(char *text, pd_arena *arena) {
   Tensorflow__AttrValue *value = pd_arena_alloc(arena, 1, sizeof *value);
   if (pd_dtype_from_name(pd_bytes_of(text))) {
@@ -37,6 +46,17 @@ static Tensorflow__AttrValue *attr_value(char *text, pd_arena *arena) {
   } else if (text[0] == '\'') {
     *value = (Tensorflow__AttrValue){.value_case = TENSORFLOW__ATTR_VALUE__VALUE_S,
                                      .s = {strlen(text + 1), (uint8_t *)text + 1}};
+  } else if (text[0] == '$') {
+    value->value_case = TENSORFLOW__ATTR_VALUE__VALUE_PLACEHOLDER;
+    value->placeholder = text + 1;
+  } else if (text[0] == '@') {
+    value->value_case = TENSORFLOW__ATTR_VALUE__VALUE_FUNC;
+    value->func = pd_arena_alloc(arena, 1, sizeof *value->func);
+    tensorflow__name_attr_list__init(value->func);
+    value->func->name = text + 1;
+  } else if (text[0] == '[') {
+    value->value_case = TENSORFLOW__ATTR_VALUE__VALUE_LIST;
+    value->list = type_list(text, arena);
   } else if (text[0] == '?') {
     *value = (Tensorflow__AttrValue){.value_case = TENSORFLOW__ATTR_VALUE__VALUE_SHAPE,
                                      .shape = {2, (uint8_t *)"\x18\x01"}};
@@ -73,7 +93,58 @@ void add_node(test_graph *graph, const char *format, ...) {
     *equals = '\0';
     Tensorflow__AttrEntry *entry = node->attr[node->n_attr++] = pd_arena_alloc(arena, 1, sizeof *entry);
     *entry = (Tensorflow__AttrEntry){.key = word, .value = attr_value(equals + 1, arena)};
+    entry->base.descriptor = &tensorflow__attr_entry__descriptor;
+    entry->value->base.descriptor = &tensorflow__attr_value__descriptor;
   }
+}
+
+// Appends a message with its defaults to the repeated field at `items`, and returns it.
+static void *append(pd_arena *arena, const ProtobufCMessageDescriptor *type, void *items, size_t *count) {
+  void **grown = pd_arena_alloc(arena, *count + 1, sizeof(void *)), *old;
+  memcpy(&old, items, sizeof old);
+  pd_copy(grown, old, *count * sizeof(void *));
+  memcpy(items, &grown, sizeof grown);
+  void *message = grown[(*count)++] = pd_arena_alloc(arena, 1, type->sizeof_message);
+  protobuf_c_message_init(type, message);
+  return message;
+}
+
+static void add_arg(Tensorflow__FunctionDef *function, char *word, pd_arena *arena) {
+  Tensorflow__OpDef *signature = function->signature;
+  char *rest, *name = strtok_r(word, ":", &rest), *type = strtok_r(NULL, "=", &rest),
+              *value = strtok_r(NULL, "", &rest);
+  Tensorflow__OpDef__ArgDef *arg = append(arena, &tensorflow__op_def__arg_def__descriptor,
+                                          value ? &signature->output_arg : &signature->input_arg,
+                                          value ? &signature->n_output_arg : &signature->n_input_arg);
+  arg->name = name;
+  arg->type = (int32_t)pd_dtype_from_name(pd_bytes_of(type));
+  if (!arg->type) arg->type_attr = type;
+  if (!arg->type && !signature->n_attr) {
+    Tensorflow__OpDef__AttrDef *attr =
+        append(arena, &tensorflow__op_def__attr_def__descriptor, &signature->attr, &signature->n_attr);
+    attr->name = type;
+  }
+  if (!value) return;
+  Tensorflow__StringEntry *result =
+      append(arena, &tensorflow__string_entry__descriptor, &function->ret, &function->n_ret);
+  result->key = name;
+  result->value = value;
+}
+
+void add_function(test_graph *graph, const char *text) {
+  pd_arena *arena = &graph->arena;
+  if (!graph->def.library) graph->def.library = pd_arena_alloc(arena, 1, sizeof *graph->def.library);
+  Tensorflow__FunctionDefLibrary *library = graph->def.library;
+  Tensorflow__FunctionDef *function =
+      append(arena, &tensorflow__function_def__descriptor, &library->function, &library->n_function);
+  function->node_def = graph->def.node;
+  function->n_node_def = graph->def.n_node;
+  graph->def = (Tensorflow__GraphDef){.library = library};
+  function->signature = pd_arena_alloc(arena, 1, sizeof *function->signature);
+  tensorflow__op_def__init(function->signature);
+  char *rest;
+  function->signature->name = strtok_r(pd_arena_copy(arena, pd_bytes_of(text)), " ", &rest);
+  for (char *word; (word = strtok_r(NULL, " ", &rest));) add_arg(function, word, arena);
 }
 
 pd_runtime *start_runtime(const pd_op_family *extra) {
@@ -115,6 +186,7 @@ void start_run(test_run *run, pd_runtime *runtime, pd_plan *plan) {
   pd_run_start(&(pd_run_options){.plan = plan,
                                  .session = runtime->default_session,
                                  .step = run->step,
+                                 .call_frame = run->call_frame,
                                  .done = on_done,
                                  .observe = run->observe,
                                  .context = run});

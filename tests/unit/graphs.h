@@ -13,8 +13,13 @@ typedef struct test_graph {
 } test_graph;
 
 // `text` is "NAME = Op INPUT... ATTR=VALUE...". A value is a type's name, true, false, an integer, 'text, the
-// shape ?, or a scalar tensor: f:1.5, i:2 or b:1.
+// shape ?, @function, a $placeholder, a list of types such as [int32,bool], or a scalar tensor: f:1.5, i:2 or
+// b:1.
 void add_node(test_graph *graph, const char *format, ...) PD_PRINTF(2, 3);
+
+// Moves the graph's nodes so far into a new function of its library. `text` is
+// "NAME ARGUMENT:TYPE... RESULT:TYPE=VALUE...". A TYPE of T is an attr of the function.
+void add_function(test_graph *graph, const char *text);
 
 // Has paramd's ops and those of `extra`, which may be NULL.
 pd_runtime *start_runtime(const pd_op_family *extra);
@@ -26,6 +31,7 @@ typedef struct test_run {
   pd_step *step;
   sem_t finished;
   pd_status *status;
+  pd_call_frame *call_frame;                                   // optional
   void (*observe)(void *context, const pd_node_event *event);  // optional
 } test_run;
 
