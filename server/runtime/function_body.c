@@ -106,30 +106,39 @@ static bool has_handle(const pd_arg_decls *decls) {
   return false;
 }
 
+// The stateful ops that their declarations do not give away. test_functions.py finds any that are missing.
+static const char *const other_stateful_ops[] = {
+    "Case",
+    "CheckNumerics",
+    "CheckNumericsV2",
+    "DeepCopy",
+    "Empty",
+    "GuaranteeConst",
+    "If",
+    "Print",
+    "Restore",
+    "RestoreSlice",
+    "RestoreV2",
+    "StatefulPartitionedCall",
+    "StatelessRandomGetAlg",
+    "TemporaryVariable",
+    "Timestamp",
+    "While",
+    "_HostRecv",
+    "_Recv",
+};
+
 // Whether TensorFlow counts the op as stateful, and so runs it although nothing uses it. An unknown op may
 // be.
 static bool has_effects(const builder *own, const Tensorflow__NodeDef *node) {
-  static const char *const others[] = {"Case",
-                                       "If",
-                                       "StatefulPartitionedCall",
-                                       "While",
-                                       "_HostRecv",
-                                       "_Recv",
-                                       "CheckNumerics",
-                                       "CheckNumericsV2",
-                                       "Print",
-                                       "Restore",
-                                       "RestoreSlice",
-                                       "RestoreV2",
-                                       "Timestamp"};
   const Tensorflow__FunctionDef *called = pd_compiler_called_by_name(own->compiler, node);
   if (called) return called->signature->is_stateful;
   const pd_op *op = pd_op_find(&own->compiler->session->runtime->ops, node->op);
   if (!op || op->def->flags & PD_OP_STATEFUL || has_handle(&op->inputs) || has_handle(&op->outputs))
     return true;
   if (!op->outputs.count) return op->inputs.count > 0;
-  for (size_t i = 0; i < PD_COUNT_OF(others); i++) {
-    if (strcmp(node->op, others[i]) == 0) return true;
+  for (size_t i = 0; i < PD_COUNT_OF(other_stateful_ops); i++) {
+    if (strcmp(node->op, other_stateful_ops[i]) == 0) return true;
   }
   return false;
 }
