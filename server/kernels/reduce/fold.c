@@ -21,6 +21,9 @@ typedef struct pd_fold_loops {
 // A long run is folded into this many totals side by side, which the compiler keeps in vector registers.
 enum { LANES = 16 };
 
+#define ROW(T, rows, row) \
+  ((const T *)(rows).first + ((rows).picks ? (size_t)(rows).picks[row] : (row)) * (rows).stride)
+
 // Elements of type T become `term(x)` of type A, and are joined by `join`, whose neutral value is `identity`.
 #define FOLD(name, T, A, total_dtype, identity, term, join)                                           \
   static void start_##name(void *totals, size_t count) {                                              \
@@ -47,8 +50,18 @@ enum { LANES = 16 };
   static void columns_##name(void *totals, const pd_fold_rows *rows) {                                \
     const pd_fold_rows own = *rows;                                                                   \
     A *total = totals;                                                                                \
-    for (size_t row = 0; row < own.count; row++) {                                                    \
-      const T *x = (const T *)own.first + (own.picks ? (size_t)own.picks[row] : row) * own.stride;    \
+    size_t row = 0;                                                                                   \
+    for (; row + 4 <= own.count; row += 4) {                                                          \
+      const T *a = ROW(T, own, row), *b = ROW(T, own, row + 1), *c = ROW(T, own, row + 2),            \
+              *d = ROW(T, own, row + 3);                                                              \
+      PD_INDEPENDENT for (size_t i = 0; i < own.width; i++) {                                         \
+        A first = join(term((A)a[i]), term((A)b[i])), second = join(term((A)c[i]), term((A)d[i]));    \
+        A all = join(first, second);                                                                  \
+        total[i] = join(total[i], all);                                                               \
+      }                                                                                               \
+    }                                                                                                 \
+    for (; row < own.count; row++) {                                                                  \
+      const T *x = ROW(T, own, row);                                                                  \
       PD_INDEPENDENT for (size_t i = 0; i < own.width; i++) total[i] = join(total[i], term((A)x[i])); \
     }                                                                                                 \
   }                                                                                                   \

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "common/tensor/float16.h"
 #include "server/kernels/cast.h"
 
 #define SIGN ((uint64_t)1 << 63)
@@ -14,7 +15,17 @@ static uint64_t float_key(double number) {
   return isnan(number) ? UINT64_MAX : number == 0 ? SIGN : bits & SIGN ? ~bits : bits | SIGN;
 }
 
+// The same order in 32 bits, in a form that vectorises.
+static uint32_t float32_key(float number) {
+  uint32_t bits = number == 0 ? 0 : pd_float_bits(number);
+  return isnan(number) ? UINT32_MAX : bits ^ (-(bits >> 31) | 1U << 31);
+}
+
 void pd_order_keys(uint64_t *keys, pd_dtype dtype, const void *numbers, size_t count) {
+  if (dtype == PD_FLOAT32) {
+    for (size_t i = 0; i < count; i++) keys[i] = float32_key(((const float *)numbers)[i]);
+    return;
+  }
   if (!pd_dtype_in(dtype, PD_FLOATS)) {
     pd_cast_elements(PD_UINT64, keys, dtype, numbers, count);
     for (size_t i = 0; pd_dtype_in(dtype, PD_SIGNED_INTS) && i < count; i++) keys[i] ^= SIGN;

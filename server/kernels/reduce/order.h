@@ -3,7 +3,7 @@
 
 #include "common/tensor/dtype.h"
 
-// Both zeros get one key, and NaN gets the highest.
+// Only keys made from one type can be compared. Both zeros get one key, and NaN gets the highest.
 void pd_order_keys(uint64_t *keys, pd_dtype dtype, const void *numbers, size_t count);
 
 typedef struct pd_keyed {
