@@ -183,3 +183,18 @@ def regex(op):
         yield case("a", "a", "\\", refused_with="INVALID_ARGUMENT")
     if not is_static:
         yield case("a", ["a", "b"])
+
+
+@cases("RegexReplace")
+def generated_patterns(op):
+    def pattern(depth):
+        atoms = ["a", "b", ".", "[ab]", r"\s", "$"] if not depth else [f"({pattern(depth - 1)})", "a", "b"]
+        repeats = ["", "", "", "*", "+", "?", "*?", "+?", "{2}", "{1,2}"]
+        return "|".join(
+            "".join(op.random.choice(atoms) + op.random.choice(repeats) for _ in range(op.random.integers(1, 4)))
+            for _ in range(op.random.integers(1, 3))
+        )
+
+    texts = ["".join(op.random.choice(list("aab "), size)) for size in range(12)]
+    for _ in range(40):
+        yield Case(texts, f"({pattern(2)})", r"<\1>")
