@@ -102,6 +102,24 @@ pd_resource *pd_store_add(pd_store *store, pd_resource *resource) {
   return earlier;
 }
 
+pd_status *pd_store_list(pd_store *store, pd_resource_list *out_list) {
+  pthread_rwlock_rdlock(&store->lock);
+  *out_list = (pd_resource_list){pd_calloc(store->resources.count + 1, sizeof(pd_resource *)), 0};
+  pd_table_entry *entry = NULL;
+  while (out_list->items && (entry = pd_table_next(&store->resources, entry))) {
+    pd_resource_retain(resource_of(entry));
+    out_list->items[out_list->count++] = resource_of(entry);
+  }
+  pthread_rwlock_unlock(&store->lock);
+  return out_list->items ? NULL : pd_out_of_memory();
+}
+
+void pd_resource_list_clear(pd_resource_list *list) {
+  for (size_t i = 0; i < list->count; i++) pd_resource_release(list->items[i]);
+  pd_free(list->items);
+  *list = (pd_resource_list){0};
+}
+
 bool pd_store_remove(pd_store *store, const pd_resource_key *key) {
   pthread_rwlock_wrlock(&store->lock);
   pd_resource *found = find_locked(store, key, hash_key(key));

@@ -59,6 +59,14 @@ PD_MUST_USE pd_resource *pd_store_find(pd_store *store, const pd_resource_key *k
 // Consumes `resource`, and returns a reference to the one that has its key afterwards: an earlier one wins.
 PD_MUST_USE pd_resource *pd_store_add(pd_store *store, pd_resource *resource);
 
+// New references to all its resources, in no order. Give the list to pd_resource_list_clear.
+typedef struct pd_resource_list {
+  pd_resource **items;
+  size_t count;
+} pd_resource_list;
+PD_MUST_USE pd_status *pd_store_list(pd_store *store, pd_resource_list *out_list);
+void pd_resource_list_clear(pd_resource_list *list);
+
 // Returns whether there was one.
 bool pd_store_remove(pd_store *store, const pd_resource_key *key);
 

@@ -104,11 +104,16 @@ static bool is_placeholder(const node_def *def) {
   return strcmp(def->op, "Placeholder") == 0 || strcmp(def->op, "PlaceholderV2") == 0;
 }
 
+static bool is_receive(const node_def *def) {
+  return strcmp(def->op, "_Recv") == 0 || strcmp(def->op, "_HostRecv") == 0;
+}
+
 // A fed node never runs, so it may be of an op that paramd lacks, such as an iterator, if its attrs tell its
 // type.
 static pd_dtype declared_type(const node_def *def, uint32_t output) {
   const attr_value *types = find_attr(def, "output_types", TENSORFLOW__ATTR_VALUE__VALUE_LIST);
-  const attr_value *type = find_attr(def, "dtype", TENSORFLOW__ATTR_VALUE__VALUE_TYPE);
+  const attr_value *type =
+      find_attr(def, is_receive(def) ? "tensor_type" : "dtype", TENSORFLOW__ATTR_VALUE__VALUE_TYPE);
   int64_t dtype = types && output < types->list->n_type ? types->list->type[output]
                   : type && !output                     ? type->type
                                                         : 0;
@@ -118,6 +123,8 @@ static pd_dtype declared_type(const node_def *def, uint32_t output) {
 static pd_status *read_type(const rewriter *own, const node_def *def, uint32_t output,
                             pd_endpoint *endpoint) {
   const pd_op *op = pd_op_find(&own->session->runtime->ops, def->op);
+  // A receive's other attrs are not complete yet.
+  if (is_receive(def) && !output && (endpoint->dtype = declared_type(def, 0))) return NULL;
   if (!op) {
     endpoint->dtype = declared_type(def, output);
     return endpoint->dtype
@@ -330,7 +337,7 @@ static pd_status *complete_device(const rewriter *own, node_def *def, const char
 
 static pd_status *complete_edge(const rewriter *own, node_def *def, pd_signature *signature) {
   bool sends = strcmp(def->op, "_Send") == 0 || strcmp(def->op, "_HostSend") == 0;
-  if (!sends && strcmp(def->op, "_Recv") != 0 && strcmp(def->op, "_HostRecv") != 0) return NULL;
+  if (!sends && !is_receive(def)) return NULL;
   int sender, receiver;
   PD_TRY(complete_device(own, def, "send_device", &sender));
   PD_TRY(complete_device(own, def, "recv_device", &receiver));

@@ -1,5 +1,7 @@
 #include "server/service/native/service.h"
 
+#include <stdlib.h>
+
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "common/base/text.h"
@@ -128,6 +130,50 @@ static pd_status *list_graphs(void *service, PD_UNUSED const void *request, pd_w
   return status;
 }
 
+// ---- Variables ----
+
+static pd_status *write_variable(pd_writer *reply, pd_variable *variable, pd_arena *arena) {
+  const pd_resource_key *key = &variable->resource.key;
+  Paramd__V1__VariableInfo info = PARAMD__V1__VARIABLE_INFO__INIT;
+  info.name = text_field(arena, key->name);
+  info.container = text_field(arena, key->container);
+  if (!info.name || !info.container) return pd_out_of_memory();
+  info.device = (uint32_t)key->device;
+  info.is_ref = variable->resource.kind == &pd_ref_variable_kind;
+  info.dtype = (Paramd__V1__DataType)variable->dtype;
+  pthread_rwlock_rdlock(&variable->lock);
+  const pd_tensor *value = variable->value;
+  pd_dims dims = value ? pd_tensor_dims(value) : variable->declared_shape;
+  info.initialized = value != NULL;
+  info.n_shape = (size_t)PD_MAX(dims.rank, 0);
+  info.shape = (int64_t *)dims.sizes;
+  info.bytes = value ? pd_tensor_bytes(value) : 0;
+  write_entry(reply, &info.base);
+  pthread_rwlock_unlock(&variable->lock);
+  return NULL;
+}
+
+static int compare_names(const void *a, const void *b) {
+  return strcmp((*(pd_resource *const *)a)->key.name.data, (*(pd_resource *const *)b)->key.name.data);
+}
+
+static pd_status *list_variables(void *context, PD_UNUSED const void *request, pd_writer *reply) {
+  const pd_native_service *service = context;
+  pd_resource_list list;
+  PD_TRY(pd_store_list(service->native.runtime->store, &list));
+  qsort(list.items, list.count, sizeof(pd_resource *), compare_names);
+  pd_arena arena = {0};
+  pd_status *status = NULL;
+  for (size_t i = 0; i < list.count && !status; i++) {
+    const pd_resource_kind *kind = list.items[i]->kind;
+    if (kind == &pd_ref_variable_kind || kind == &pd_resource_variable_kind)
+      status = write_variable(reply, (pd_variable *)list.items[i], &arena);
+  }
+  pd_arena_clear(&arena);
+  pd_resource_list_clear(&list);
+  return status;
+}
+
 // ---- The service ----
 
 #define POOL ((pd_native_service *)service)->native.runtime->pool
@@ -135,6 +181,7 @@ PD_UNARY_HANDLER(get_status, paramd__v1__get_status_request__descriptor, NULL)
 PD_UNARY_HANDLER(register_graph, paramd__v1__register_graph_request__descriptor, POOL)
 PD_UNARY_HANDLER(deregister_graph, paramd__v1__deregister_graph_request__descriptor, POOL)
 PD_UNARY_HANDLER(list_graphs, paramd__v1__list_graphs_request__descriptor, POOL)
+PD_UNARY_HANDLER(list_variables, paramd__v1__list_variables_request__descriptor, POOL)
 
 static const pd_rpc_method methods[] = {
     {PD_NATIVE_METHOD("GetStatus"), handle_get_status},
@@ -142,6 +189,7 @@ static const pd_rpc_method methods[] = {
     {PD_NATIVE_METHOD("RunGraph"), pd_handle_native_run},
     {PD_NATIVE_METHOD("DeregisterGraph"), handle_deregister_graph},
     {PD_NATIVE_METHOD("ListGraphs"), handle_list_graphs},
+    {PD_NATIVE_METHOD("ListVariables"), handle_list_variables},
 };
 
 pd_status *pd_native_service_new(pd_runtime *runtime, pd_rpc_server *server, const pd_native_options *options,
