@@ -1,0 +1,140 @@
+// paramctl: looks into a daemon, registers and runs graphs, and checks them against this build.
+#include <errno.h>
+#include <stdlib.h>
+
+#include "client/ctl/ctl.h"
+#include "common/base/alloc.h"
+#include "common/base/system.h"
+#include "common/base/version.h"
+
+typedef struct command {
+  const char *name, *operands;
+  size_t fewest_operands, most_operands;
+  unsigned groups;
+  pd_command_fn *run;
+  const char *summary, *details;
+} command;
+
+static const command commands[] = {
+    {"status", "", 0, 0, PD_FLAGS_DAEMON, pd_ctl_status,
+     "Show the daemon's task, memory and steps, and the path to it", ""},
+    {"graphs", " [HANDLE]", 0, 1, PD_FLAGS_DAEMON, pd_ctl_graphs,
+     "List the registered graphs, or show one with its types", ""},
+    {"variables", "", 0, 0, PD_FLAGS_DAEMON, pd_ctl_variables, "List the variables", ""},
+    {"register", " GRAPH", 1, 1, PD_FLAGS_DAEMON | PD_FLAGS_GRAPH | PD_FLAGS_REGISTER, pd_ctl_register,
+     "Register a graph file and print its handle", "GRAPH is a GraphDef, binary or text.\n"},
+    {"deregister", " HANDLE", 1, 1, PD_FLAGS_DAEMON, pd_ctl_deregister, "Remove a registered graph", ""},
+    {"run", " HANDLE|GRAPH [NAME=VALUE...]", 1, SIZE_MAX, PD_FLAGS_DAEMON | PD_FLAGS_GRAPH | PD_FLAGS_RUN,
+     pd_ctl_run, "Run a registered graph, or a graph file",
+     "A VALUE is a literal such as 1.5, [[1,2],[3,4]], true or text; FILE.npy or @FILE; or dead.\n"
+     "A graph file is registered first, with these feeds, fetches and target nodes.\n"},
+    {"check", " GRAPH", 1, 1, PD_FLAGS_CHECK, pd_ctl_check,
+     "List what a graph needs that this build cannot run",
+     "GRAPH is a GraphDef, binary or text. No daemon is needed.\n"},
+    {"ops", " [NAME...]", 0, SIZE_MAX, PD_FLAGS_OPS, pd_ctl_ops,
+     "List this build's ops, or show their signatures and types", "No daemon is needed.\n"},
+};
+
+static void print_overview(FILE *stream) {
+  fputs("Usage: paramctl COMMAND [--target HOST:PORT] [--json] ...\n\n", stream);
+  for (const command *own = commands; own < commands + PD_COUNT_OF(commands); own++) {
+    fprintf(stream, "  %-12s%s\n", own->name, own->summary);
+  }
+  fputs(
+      "\n`paramctl COMMAND --help` lists a command's flags, and `paramctl --version` prints the version.\n"
+      "Exit codes: 0 done; 1 the daemon refused, or check found something; 2 bad usage or file;\n"
+      "3 the daemon is unreachable; 4 the run timed out.\n",
+      stream);
+}
+
+static void print_help(const command *own) {
+  printf("Usage: paramctl %s%s [FLAG...]\n\n%s.\n%s\n", own->name, own->operands, own->summary, own->details);
+  pd_options_print_help(stdout, own->groups);
+}
+
+static const command *find_command(const char *name) {
+  for (const command *own = commands; own < commands + PD_COUNT_OF(commands); own++) {
+    if (strcmp(own->name, name) == 0) return own;
+  }
+  return NULL;
+}
+
+static pd_status *dispatch(pd_ctl *ctl, int count, char **arguments) {
+  int at = pd_options_find_command(count, arguments);
+  const command *own = at < count ? find_command(arguments[at]) : NULL;
+  pd_ctl_options *options = &ctl->options;
+  PD_TRY(pd_options_parse(count, arguments, own ? own->groups : ~0U, &ctl->arena, options));
+  if (at < count && strcmp(arguments[at], "help") == 0) {
+    options->help = true;
+    own = options->operands.count > 1 ? find_command(options->operands.items[1]) : NULL;
+  }
+  if (options->help) {
+    own ? print_help(own) : print_overview(stdout);
+    options->json = false;
+    return NULL;
+  }
+  PD_REQUIRE(at < count, "a command is needed; --help lists them");
+  PD_REQUIRE(own, "unknown command '%s'; --help lists the commands", arguments[at]);
+  pd_words *operands = &options->operands;
+  *operands = (pd_words){operands->count - 1, operands->items + 1};
+  PD_REQUIRE(operands->count >= own->fewest_operands, "an argument is missing: paramctl %s%s", own->name,
+             own->operands);
+  PD_REQUIRE(operands->count <= own->most_operands, "unexpected argument '%s': paramctl %s%s",
+             operands->items[own->most_operands], own->name, own->operands);
+  return own->run(ctl);
+}
+
+static void report(pd_ctl *ctl, const pd_status *status) {
+  if (!ctl->exit_code) ctl->exit_code = PD_EXIT_USAGE;
+  const char *code = pd_code_name(pd_status_code(status)), *message = pd_status_message(status);
+  if (ctl->options.json) {
+    json_object_set_new(ctl->result, "error",
+                        json_pack("{ss so}", "code", code, "message", pd_json_text(message)));
+    return;
+  }
+  fflush(stdout);
+  fputs("paramctl: ", stderr);
+  if (ctl->exit_code != PD_EXIT_USAGE) fprintf(stderr, "%s: ", code);
+  // The daemon names the failing node on a line of its own.
+  const char *node = strstr(message, "\n\t [[");
+  pd_print_text(stderr, (pd_bytes){message, node ? (size_t)(node - message) : strlen(message)}, false);
+  if (node) pd_print_text(stderr, pd_bytes_of(node + strlen("\n\t")), false);
+  fputc('\n', stderr);
+}
+
+// Jansson would go on with a part of the result missing.
+static void *allocate_or_exit(size_t size) {
+  void *memory = pd_malloc(size);
+  if (memory) return memory;
+  fputs("paramctl: out of memory\n", stderr);
+  _Exit(PD_EXIT_USAGE);
+}
+
+int main(int count, char **arguments) {
+  if (count < 2) {
+    print_overview(stderr);
+    return PD_EXIT_USAGE;
+  }
+  if (strcmp(arguments[1], "--version") == 0) {
+    puts("paramctl " PD_VERSION);
+    return PD_EXIT_OK;
+  }
+  pd_set_memory_budget(pd_usable_memory());
+  json_set_alloc_funcs(allocate_or_exit, pd_free);
+  pd_ctl ctl = {.result = json_object()};
+  pd_status *status = dispatch(&ctl, count - 1, arguments + 1);
+  if (status) report(&ctl, status);
+  if (ctl.options.json) {
+    json_dumpf(ctl.result, stdout, JSON_ENSURE_ASCII);
+    putchar('\n');
+  }
+  if (fflush(stdout) != 0 || ferror(stdout)) {
+    fprintf(stderr, "paramctl: cannot write the output: %s\n", strerror(errno));
+    ctl.exit_code = PD_EXIT_USAGE;
+  }
+  pd_status_release(status);
+  json_decref(ctl.result);
+  pd_client_close(ctl.client);
+  pd_arena_clear(&ctl.arena);
+  return (int)ctl.exit_code;
+}

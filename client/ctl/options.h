@@ -1,0 +1,46 @@
+// paramctl's command line.
+#pragma once
+
+#include <stdio.h>
+
+#include "common/base/arena.h"
+#include "common/base/status.h"
+
+typedef struct pd_words {
+  size_t count;
+  char **items;
+} pd_words;
+
+// A command takes the flags of some of these groups, besides --json and --help.
+typedef enum pd_flag_group {
+  PD_FLAGS_DAEMON = 1 << 0,
+  PD_FLAGS_GRAPH = 1 << 1,
+  PD_FLAGS_REGISTER = 1 << 2,
+  PD_FLAGS_RUN = 1 << 3,
+  PD_FLAGS_OPS = 1 << 4,
+  PD_FLAGS_CHECK = 1 << 5,
+} pd_flag_group;
+
+typedef struct pd_optional_number {
+  bool given;
+  int64_t value;
+} pd_optional_number;
+
+// Texts are borrowed from the arguments.
+typedef struct pd_ctl_options {
+  pd_words operands;
+  const char *target, *path, *out, *job;
+  pd_words feeds, fetches, target_nodes;
+  int64_t connect_timeout_ms, timeout_ms;
+  pd_optional_number step_id, graph_count;
+  bool json, help, clear_devices, markdown;
+} pd_ctl_options;
+
+// The index of the first argument that is neither a flag nor a flag's value, or `count`.
+int pd_options_find_command(int count, char *const *arguments);
+
+// The command is the first operand.
+PD_MUST_USE pd_status *pd_options_parse(int count, char *const *arguments, unsigned groups, pd_arena *arena,
+                                        pd_ctl_options *out_options);
+
+void pd_options_print_help(FILE *stream, unsigned groups);
