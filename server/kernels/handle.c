@@ -55,6 +55,8 @@ pd_status *pd_handle_new(const pd_session *session, const pd_handle_spec *spec, 
   pd_writer_clear(&writer);
   if (!blob) return pd_out_of_memory();
   if (spec->anonymous) {
+    // A handle that has been to another task comes back as a mere name.
+    pd_store_introduce(session->store, spec->anonymous);
     pd_resource_retain(spec->anonymous);
     blob->attachment = spec->anonymous;
     blob->release_attachment = pd_resource_release;

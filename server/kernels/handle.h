@@ -17,7 +17,7 @@ typedef struct pd_handle_spec {
   pd_resource_key key;
   pd_dtype dtype;  // optional, with `shape`
   pd_dims shape;
-  pd_resource *anonymous;  // optional; the handle retains it
+  pd_resource *anonymous;  // optional and new; the handle retains it
 } pd_handle_spec;
 
 PD_MUST_USE pd_status *pd_handle_new(const pd_session *session, const pd_handle_spec *spec,

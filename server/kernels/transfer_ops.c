@@ -10,7 +10,8 @@ enum { MAX_SUFFIX = 2 * 20 + 2 };  // two 64-bit numbers, a colon and a terminat
 
 typedef struct endpoint {
   pd_key root_key;
-  const pd_cluster_task *sender;  // NULL if it is this task; the session's
+  const pd_cluster *cluster;      // the session's, when the kernel was made
+  const pd_cluster_task *sender;  // in `cluster`; NULL if it is this task
 } endpoint;
 
 static pd_status *make_key(pd_kernel *kernel, endpoint **out_endpoint) {
@@ -58,7 +59,7 @@ static pd_status *send_tensor(pd_context *context) {
   if (key_room(context) && !room) return pd_out_of_memory();
   pd_tensor *value = context->is_dead ? NULL : context->inputs[0];
   if (value) context->inputs[0] = NULL;
-  pd_status *status = pd_rendezvous_send(&context->step->rendezvous, key_for(context, room), value);
+  pd_status *status = pd_rendezvous_send(pd_step_rendezvous(context->step), key_for(context, room), value);
   pd_free(room);
   return status;
 }
@@ -73,7 +74,8 @@ static pd_status *prepare_receive(pd_kernel *kernel, const pd_kernel_setup *setu
   pd_device_name name;
   PD_TRY(pd_device_name_parse(device, &name));
   if (pd_session_is_local(setup->session, &name)) return NULL;
-  own->sender = pd_cluster_find(setup->session->cluster, name.job, name.task);
+  own->cluster = setup->session->cluster;
+  own->sender = pd_cluster_find(own->cluster, name.job, name.task);
   PD_REQUIRE(own->sender, "it receives from %s, a task that is not in this daemon's cluster", device.data);
   return NULL;
 }
@@ -102,6 +104,24 @@ static void on_remote_value(pd_remote_receive *remote, pd_status *status, pd_ten
   finish_reception(PD_CONTAINER_OF(remote, reception, remote), status, tensor);
 }
 
+static pd_status *receive_from_peer(reception *own, pd_key key) {
+  pd_context *context = own->context;
+  const endpoint *end = context->kernel->state;
+  const pd_cluster *cluster = context->session->cluster;
+  const pd_cluster_task *sender = end->sender;
+  if (cluster != end->cluster) sender = pd_cluster_find(cluster, pd_bytes_of(sender->job), sender->index);
+  PD_REQUIRE(sender, "it receives from /job:%s/task:%d, which has left the cluster", end->sender->job,
+             end->sender->index);
+  own->remote = (pd_remote_receive){.from = sender,
+                                    .step_id = context->step->id,
+                                    .key = key.text,
+                                    .cancel = &context->step->cancel,
+                                    .peer_was_up = context->session->peers_are_up,
+                                    .done = on_remote_value};
+  pd_transport *transport = context->session->runtime->transport;
+  return transport->receive(transport, &own->remote);
+}
+
 static void start_receive(pd_context *context) {
   reception *own = pd_malloc(sizeof *own + key_room(context));
   if (!own) {
@@ -110,18 +130,14 @@ static void start_receive(pd_context *context) {
   }
   own->context = context;
   pd_key key = key_for(context, own->key_room);
-  const pd_cluster_task *sender = ((const endpoint *)context->kernel->state)->sender;
-  if (!sender) {
-    pd_rendezvous_receive(&context->step->rendezvous, key, NULL, &own->waiter, on_local_value);
+  pd_step *step = context->step;
+  if (!((const endpoint *)context->kernel->state)->sender) {
+    // A step's failure ends the waits in its own rendezvous, but not those in its host's.
+    pd_rendezvous_receive(pd_step_rendezvous(step), key, step->host ? &step->cancel : NULL, &own->waiter,
+                          on_local_value);
     return;
   }
-  own->remote = (pd_remote_receive){.from = sender,
-                                    .step_id = context->step->id,
-                                    .key = key.text,
-                                    .cancel = &context->step->cancel,
-                                    .done = on_remote_value};
-  pd_transport *transport = context->session->runtime->transport;
-  pd_status *status = transport->receive(transport, &own->remote);
+  pd_status *status = receive_from_peer(own, key);
   if (status) finish_reception(own, status, NULL);
 }
 

@@ -7,6 +7,8 @@
 
 // A master registers one graph for each set of feeds and fetches, and never deregisters.
 enum { MAX_GRAPHS = 100000 };
+// Receives in flight borrow from the clusters that a session has had. Only a new address makes another.
+enum { MAX_LATER_CLUSTERS = 10000 };
 #define MAX_STATEFUL_KERNEL_BYTES (1024 * PD_MIB)
 
 typedef struct graph {
@@ -15,6 +17,11 @@ typedef struct graph {
   pd_plan *plan;
   char handle[];
 } graph;
+
+typedef struct later_cluster {
+  pd_link link;
+  pd_cluster cluster;
+} later_cluster;
 
 static pd_status *fill_in(pd_session *session, const pd_session_spec *spec) {
   pd_runtime *runtime = session->runtime;
@@ -54,6 +61,7 @@ pd_status *pd_session_new(pd_runtime *runtime, const pd_session_spec *spec, pd_s
                           .master_incarnation = spec->master_incarnation,
                           .cluster = runtime->cluster,
                           .store = runtime->store,
+                          .peers_are_up = spec->peers_are_up,
                           .refs = 1,
                           .mutex = PTHREAD_MUTEX_INITIALIZER};
   pd_kernel_cache_init(&session->stateful_kernels, MAX_STATEFUL_KERNEL_BYTES, false);
@@ -89,9 +97,46 @@ void pd_session_release(pd_session *session) {
   pd_kernel_cache_destroy(&session->stateful_kernels);
   pd_store_free(session->own_store);
   pd_cluster_clear(&session->own_cluster);
+  while (session->later_clusters.first) {
+    later_cluster *later = PD_CONTAINER_OF(pd_list_pop(&session->later_clusters), later_cluster, link);
+    pd_cluster_clear(&later->cluster);
+    pd_free(later);
+  }
   pd_arena_clear(&session->texts);
   pthread_mutex_destroy(&session->mutex);
   pd_free(session);
+}
+
+// ---- Clusters ----
+
+static bool have_same_tasks(const pd_cluster *a, const pd_cluster *b) {
+  if (a->count != b->count) return false;
+  for (const pd_cluster_task *task = a->tasks; task < a->tasks + a->count; task++) {
+    const pd_cluster_task *other = pd_cluster_find(b, pd_bytes_of(task->job), task->index);
+    if (!other || strcmp(task->address, other->address) != 0) return false;
+  }
+  return true;
+}
+
+static pd_status *change_cluster_locked(pd_session *session, pd_cluster *cluster) {
+  if (session->later_clusters.count == MAX_LATER_CLUSTERS)
+    return pd_error(PD_RESOURCE_EXHAUSTED, "the cluster has changed %d times, which is the limit",
+                    MAX_LATER_CLUSTERS);
+  later_cluster *later = pd_malloc(sizeof *later);
+  if (!later) return pd_out_of_memory();
+  later->cluster = *cluster;
+  *cluster = (pd_cluster){0};
+  pd_list_append(&session->later_clusters, &later->link);
+  session->cluster = &later->cluster;
+  return NULL;
+}
+
+pd_status *pd_session_change_cluster(pd_session *session, pd_cluster *cluster) {
+  if (have_same_tasks(cluster, session->cluster)) return NULL;
+  pthread_mutex_lock(&session->mutex);
+  pd_status *status = change_cluster_locked(session, cluster);
+  pthread_mutex_unlock(&session->mutex);
+  return status;
 }
 
 // ---- Devices ----

@@ -19,6 +19,7 @@ typedef struct pd_session_spec {
   int replica, task;
   const char *master_task;  // optional
   int64_t master_incarnation;
+  bool peers_are_up;  // its client has reached them all, so one that cannot be reached has failed
 } pd_session_spec;
 
 struct pd_session {
@@ -28,16 +29,18 @@ struct pd_session {
   int replica, task;
   int64_t master_incarnation;
   pd_bytes device_prefix;  // "/job:J/replica:R/task:T/device:CPU:"
-  const pd_cluster *cluster;
   pd_store *store;
+  bool peers_are_up;
 
+  _Atomic(const pd_cluster *) cluster;  // each value stays valid as long as the session
   pd_kernel_cache stateful_kernels;
   atomic_bool closed;
   atomic_int refs;
 
-  pthread_mutex_t mutex;  // guards the next two
+  pthread_mutex_t mutex;  // guards the next three
   pd_table graphs;
   pd_list graphs_by_recency;
+  pd_list later_clusters;
 
   pd_cluster own_cluster;
   pd_store *own_store;
@@ -56,6 +59,10 @@ static inline pd_session *pd_session_retain(pd_session *session) {
 
 void pd_session_release(pd_session *session);  // accepts NULL
 void pd_session_close(pd_session *session);
+
+// Takes the contents of `cluster`, unless nothing would change. Compiled plans follow it.
+// RESOURCE_EXHAUSTED after too many different ones.
+PD_MUST_USE pd_status *pd_session_change_cluster(pd_session *session, pd_cluster *cluster);
 
 bool pd_session_is_local(const pd_session *session, const pd_device_name *name);
 

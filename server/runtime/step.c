@@ -45,12 +45,19 @@ static void hold_locked(pd_step *step) {
   if (step->holders++ == 0) step->steps->held++;
 }
 
-static pd_step *create_locked(pd_steps *steps, int64_t id) {
+static pd_step *new_step(pd_steps *steps, int64_t id) {
   pd_step *step = pd_malloc(sizeof *step);
   if (!step) return NULL;
-  *step = (pd_step){.id = id, .steps = steps, .listed = true};
+  *step = (pd_step){.id = id, .steps = steps};
   pd_rendezvous_init(&step->rendezvous);
   pd_cancel_init(&step->cancel);
+  return step;
+}
+
+static pd_step *create_locked(pd_steps *steps, int64_t id) {
+  pd_step *step = new_step(steps, id);
+  if (!step) return NULL;
+  step->listed = true;
   pd_table_insert(&steps->by_id, &step->entry, pd_hash_number((uint64_t)id));
   return step;
 }
@@ -82,6 +89,16 @@ pd_status *pd_step_begin_run(pd_steps *steps, int64_t id, pd_step **out_step) {
 
 void pd_step_end_run(pd_step *step) {
   step->runs--;
+}
+
+pd_status *pd_step_new_guest(pd_step *host, pd_step **out_step) {
+  pd_step *step = *out_step = new_step(host->steps, host->id);
+  if (!step) return pd_out_of_memory();
+  step->host = host;
+  pthread_mutex_lock(&host->steps->mutex);
+  hold_locked(step);
+  pthread_mutex_unlock(&host->steps->mutex);
+  return NULL;
 }
 
 static pd_step *oldest_ownerless_locked(pd_steps *steps) {

@@ -22,6 +22,7 @@ typedef struct pd_step {
   pd_rendezvous rendezvous;
   pd_cancel cancel;  // fires when the step fails, with its first error
   atomic_int runs;
+  struct pd_step *host;  // see pd_step_new_guest; else NULL
 
   // The table's, guarded by its mutex.
   pd_steps *steps;
@@ -45,6 +46,15 @@ void pd_step_discard(pd_step *step);
 // As pd_step_acquire, for a run. Call pd_step_end_run before the caller can learn that the run is over.
 PD_MUST_USE pd_status *pd_step_begin_run(pd_steps *steps, int64_t id, pd_step **out_step);
 void pd_step_end_run(pd_step *step);
+
+// A step with the id and rendezvous of `host`, and a fate of its own: its failure leaves the host as it was.
+// Nobody can find it by id. Hold the host for longer than the guest, which ends with pd_step_release.
+PD_MUST_USE pd_status *pd_step_new_guest(pd_step *host, pd_step **out_step);
+
+// Where the step's nodes send and receive.
+static inline pd_rendezvous *pd_step_rendezvous(pd_step *step) {
+  return step->host ? &step->host->rendezvous : &step->rendezvous;
+}
 
 // Ends all of the step's waits, and its runs start no more nodes. Consumes `reason`; the first one wins.
 // What it wakes may release the step meanwhile.

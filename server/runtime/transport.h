@@ -11,6 +11,7 @@ typedef struct pd_remote_receive {
   int64_t step_id;
   pd_bytes key;  // an incarnation of sixteen zeros stands for whatever the sender's is now
   pd_cancel *cancel;
+  bool peer_was_up;  // then it is UNAVAILABLE after some seconds without a connection, instead of awaited
   // Owns `status` and `tensor`; both NULL is a dead tensor.
   void (*done)(struct pd_remote_receive *receive, pd_status *status, pd_tensor *tensor);
 } pd_remote_receive;

@@ -18,6 +18,8 @@
 #define NEXT_REPORT (60 * PD_SECOND)
 #define UNUSED_LIMIT (600 * PD_SECOND)  // sessions can name any number of addresses
 #define SIDE_CALL_TIMEOUT (3 * PD_SECOND)
+// For a peer that was up. Well above the pause between attempts to connect, so one that is back is found.
+#define RECONNECT_TIMEOUT (10 * PD_SECOND)
 
 // The mutex of pd_peers guards all that changes.
 typedef struct peer {
@@ -147,12 +149,6 @@ static void on_tensor(void *context, pd_status *status, pd_reader reply) {
   finish_call(call, status, tensor, require_ack);
 }
 
-static pd_status *send_for_step(tensor_call *call, const char *path, pd_writer *request,
-                                pd_rpc_done_fn *done) {
-  pd_rpc_options options = {.path = path, .wait_for_connection = true, .cancel = call->receive->cancel};
-  return pd_rpc_send(call->peer->channel, &options, request, done, call);
-}
-
 // Returns false if it is not known.
 static bool fill_in_incarnation(tensor_call *call) {
   peer *own = call->peer;
@@ -170,12 +166,19 @@ static pd_status *request_tensor(tensor_call *call) {
     PD_REQUIRE(!call->asked, "%s has no CPU:%d", call->peer->name, call->open_device);
     return ask_for_incarnations(call);
   }
+  // That question, unlike a receive, can have a deadline.
+  bool was_up = call->receive->peer_was_up;
+  if (was_up && !call->asked && !pd_rpc_channel_is_connected(call->peer->channel))
+    return ask_for_incarnations(call);
   call->request_id = (int64_t)pd_random_id();
   pd_writer request = {0};
   pd_write_recv_tensor_request(
       &request, &(pd_recv_tensor_request){
                     call->receive->step_id, call->request_id, {call->key, call->receive->key.size}});
-  return send_for_step(call, PD_WORKER_METHOD("RecvTensor"), &request, on_tensor);
+  pd_rpc_options options = {.path = PD_WORKER_METHOD("RecvTensor"),
+                            .wait_for_connection = !was_up,
+                            .cancel = call->receive->cancel};
+  return pd_rpc_send(call->peer->channel, &options, &request, on_tensor, call);
 }
 
 static pd_status *note_incarnations(peer *own, pd_reader reply, pd_arena *arena) {
@@ -199,6 +202,8 @@ static pd_status *note_incarnations(peer *own, pd_reader reply, pd_arena *arena)
 static void on_incarnations(void *context, pd_status *status, pd_reader reply) {
   tensor_call *call = context;
   pd_arena arena = {0};
+  if (status != pd_cancel_reason(call->receive->cancel))
+    status = pd_status_recode(status, PD_DEADLINE_EXCEEDED, PD_UNAVAILABLE);
   if (!status) status = note_incarnations(call->peer, reply, &arena);
   pd_arena_clear(&arena);
   if (!status) status = request_tensor(call);
@@ -207,7 +212,11 @@ static void on_incarnations(void *context, pd_status *status, pd_reader reply) {
 
 static pd_status *ask_for_incarnations(tensor_call *call) {
   call->asked = true;
-  return send_for_step(call, PD_WORKER_METHOD("GetStatus"), &(pd_writer){0}, on_incarnations);
+  pd_rpc_options options = {.path = PD_WORKER_METHOD("GetStatus"),
+                            .wait_for_connection = true,
+                            .timeout = call->receive->peer_was_up ? RECONNECT_TIMEOUT : 0,
+                            .cancel = call->receive->cancel};
+  return pd_rpc_send(call->peer->channel, &options, &(pd_writer){0}, on_incarnations, call);
 }
 
 static pd_status *start_call(peer *own, pd_remote_receive *receive) {

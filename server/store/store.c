@@ -8,6 +8,8 @@ struct pd_store {
   atomic_int refs;
   pthread_rwlock_t lock;
   pd_table resources;  // holds a reference to each
+  pthread_mutex_t anonymous_mutex;
+  pd_table anonymous;  // holds none: each leaves when its last reference goes
 };
 
 pd_status *pd_resource_init(pd_resource *resource, const pd_resource_kind *kind, const pd_resource_key *key) {
@@ -20,6 +22,13 @@ pd_status *pd_resource_init(pd_resource *resource, const pd_resource_kind *kind,
 void pd_resource_release(void *resource) {
   pd_resource *own = resource;
   if (!own || atomic_fetch_sub(&own->refs, 1) != 1) return;
+  pd_store *store = own->known_to;
+  if (store) {
+    pthread_mutex_lock(&store->anonymous_mutex);
+    pd_table_remove(&store->anonymous, &own->entry);
+    pthread_mutex_unlock(&store->anonymous_mutex);
+    pd_store_free(store);
+  }
   pd_free((char *)own->key.container.data);
   pd_free((char *)own->key.name.data);
   own->kind->free(own);
@@ -34,7 +43,9 @@ pd_status *pd_resource_made(pd_resource *resource, pd_status *status, pd_resourc
 pd_status *pd_store_new(pd_store **out_store) {
   *out_store = pd_malloc(sizeof **out_store);
   if (!*out_store) return pd_out_of_memory();
-  **out_store = (pd_store){.refs = 1, .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
+  **out_store = (pd_store){.refs = 1,
+                           .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
+                           .anonymous_mutex = PTHREAD_MUTEX_INITIALIZER};
   return NULL;
 }
 
@@ -62,6 +73,7 @@ pd_store *pd_store_retain(pd_store *store) {
 void pd_store_free(pd_store *store) {
   if (!store || atomic_fetch_sub(&store->refs, 1) != 1) return;
   release_chain(pd_table_drain(&store->resources));
+  pd_table_drain(&store->anonymous);
   pthread_rwlock_destroy(&store->lock);
   pd_free(store);
 }
@@ -70,8 +82,8 @@ static uint64_t hash_key(const pd_resource_key *key) {
   return pd_hash(key->name, pd_hash(key->container, key->kind_code + (uint64_t)key->device));
 }
 
-static pd_resource *find_locked(pd_store *store, const pd_resource_key *key, uint64_t hash) {
-  PD_TABLE_EACH_MATCH (entry, &store->resources, hash) {
+static pd_resource *find_locked(const pd_table *table, const pd_resource_key *key, uint64_t hash) {
+  PD_TABLE_EACH_MATCH (entry, table, hash) {
     const pd_resource_key *other = &resource_of(entry)->key;
     if (other->kind_code == key->kind_code && other->device == key->device &&
         pd_bytes_equal(other->name, key->name) && pd_bytes_equal(other->container, key->container)) {
@@ -81,19 +93,37 @@ static pd_resource *find_locked(pd_store *store, const pd_resource_key *key, uin
   return NULL;
 }
 
+void pd_store_introduce(pd_store *store, pd_resource *resource) {
+  resource->known_to = pd_store_retain(store);
+  pthread_mutex_lock(&store->anonymous_mutex);
+  pd_table_insert(&store->anonymous, &resource->entry, hash_key(&resource->key));
+  pthread_mutex_unlock(&store->anonymous_mutex);
+}
+
+static pd_resource *find_anonymous(pd_store *store, const pd_resource_key *key, uint64_t hash) {
+  pthread_mutex_lock(&store->anonymous_mutex);
+  pd_resource *found = find_locked(&store->anonymous, key, hash);
+  // One without references is on its way out.
+  int refs = found ? found->refs : 0;
+  while (refs && !atomic_compare_exchange_weak(&found->refs, &refs, refs + 1)) {
+  }
+  pthread_mutex_unlock(&store->anonymous_mutex);
+  return refs ? found : NULL;
+}
+
 pd_resource *pd_store_find(pd_store *store, const pd_resource_key *key) {
   uint64_t hash = hash_key(key);
   pthread_rwlock_rdlock(&store->lock);
-  pd_resource *found = find_locked(store, key, hash);
+  pd_resource *found = find_locked(&store->resources, key, hash);
   if (found) pd_resource_retain(found);
   pthread_rwlock_unlock(&store->lock);
-  return found;
+  return found ? found : find_anonymous(store, key, hash);
 }
 
 pd_resource *pd_store_add(pd_store *store, pd_resource *resource) {
   uint64_t hash = hash_key(&resource->key);
   pthread_rwlock_wrlock(&store->lock);
-  pd_resource *earlier = find_locked(store, &resource->key, hash);
+  pd_resource *earlier = find_locked(&store->resources, &resource->key, hash);
   if (!earlier) pd_table_insert(&store->resources, &resource->entry, hash);
   pd_resource_retain(earlier ? earlier : resource);
   pthread_rwlock_unlock(&store->lock);
@@ -122,7 +152,7 @@ void pd_resource_list_clear(pd_resource_list *list) {
 
 bool pd_store_remove(pd_store *store, const pd_resource_key *key) {
   pthread_rwlock_wrlock(&store->lock);
-  pd_resource *found = find_locked(store, key, hash_key(key));
+  pd_resource *found = find_locked(&store->resources, key, hash_key(key));
   if (found) pd_table_remove(&store->resources, &found->entry);
   pthread_rwlock_unlock(&store->lock);
   if (found) release_removed(found);
