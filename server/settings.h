@@ -1,18 +1,31 @@
-// The daemon's command line. Each setting is declared once, in a table in settings.c.
+// The daemon's settings. Each is a field here and a row of the table in settings.c, which makes it a flag, an
+// environment variable and a key of the config file. They win over each other in that order.
 #pragma once
 
 #include <stdio.h>
 
+#include "common/base/arena.h"
 #include "common/base/status.h"
 
-// The texts borrow from the arguments. What was not given is NULL, -1 or false.
+// A setting that is not given has its row's fallback. Without one, a number is -1 and anything else is zero.
 typedef struct pd_settings {
   const char *cluster, *ps_hosts, *worker_hosts, *job, *listen;
-  int task, devices, threads, star_port, step_timeout;
-  bool help, version;
+  int task, devices, threads, star_port;
+  int64_t step_timeout;
+
+  const char *config;
+  bool check_config, help, version;
+
+  pd_arena arena;        // holds the texts
+  const char **origins;  // by row: where the value was given, or NULL
 } pd_settings;
 
-// Takes "--name value" and "--name=value", with '-' or '_' inside names.
-PD_MUST_USE pd_status *pd_settings_parse(int count, char *const *arguments, pd_settings *out_settings);
+// `environment` is NULL or a list like `environ`. Clear the settings also after an error.
+PD_MUST_USE pd_status *pd_settings_load(int count, char *const *arguments, char *const *environment,
+                                        pd_settings *out_settings);
+void pd_settings_clear(pd_settings *settings);
+
+// The settings that were given, as a config file that says where each came from.
+void pd_settings_print(const pd_settings *settings, FILE *stream);
 
 void pd_settings_print_help(FILE *stream);

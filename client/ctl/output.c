@@ -2,8 +2,8 @@
 
 #include <inttypes.h>
 
-#include "client/formats/unicode.h"
 #include "common/base/text.h"
+#include "common/wire/unicode.h"
 
 enum { MAX_COLUMNS = 8, MAX_ALIGNED_WIDTH = 72, COLUMN_GAP = 2 };
 

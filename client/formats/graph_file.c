@@ -4,10 +4,10 @@
 
 #include "client/formats/pbtxt.h"
 #include "client/formats/scanner.h"
-#include "client/formats/unicode.h"
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "common/wire/message.h"
+#include "common/wire/unicode.h"
 
 // Protobuf's limit is 2 GiB, and text takes up to four characters for a byte.
 #define MAX_FILE_SIZE (8192 * PD_MIB)

@@ -5,9 +5,9 @@
 #include <sys/stat.h>
 
 #include "client/formats/npy_header.h"
-#include "client/formats/unicode.h"
 #include "common/base/alloc.h"
 #include "common/tensor/float16.h"
+#include "common/wire/unicode.h"
 
 enum { BATCH_SIZE = 64 * 1024 };
 

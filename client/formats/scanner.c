@@ -3,8 +3,8 @@
 #include <ctype.h>
 #include <stdlib.h>
 
-#include "client/formats/unicode.h"
 #include "common/base/text.h"
+#include "common/wire/unicode.h"
 
 enum { MAX_SHOWN_WORD = 60, MAX_NUMBER_SIZE = 1100, NOT_A_DIGIT = 99 };
 

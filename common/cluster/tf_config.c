@@ -1,29 +1,11 @@
 #include "common/cluster/tf_config.h"
 
-#include <iconv.h>
 #include <jansson.h>
 
 #include "common/base/text.h"
+#include "common/wire/unicode.h"
 
-// Windows PowerShell's `>` writes UTF-16.
-static pd_status *convert_utf16(pd_bytes *text, pd_arena *arena) {
-  size_t capacity = text->size * 2, in_left = text->size, out_left = capacity;
-  char *converted = pd_arena_alloc(arena, capacity, 1), *in = (char *)text->data, *out = converted;
-  if (!converted) return pd_out_of_memory();
-  iconv_t converter = iconv_open("UTF-8", "UTF-16");
-  PD_REQUIRE((intptr_t)converter != -1, "the text is UTF-16; save it as UTF-8");
-  size_t result = iconv(converter, &in, &in_left, &out, &out_left);
-  iconv_close(converter);
-  PD_REQUIRE(result != (size_t)-1, "the text starts as UTF-16 but is not");
-  *text = (pd_bytes){converted, capacity - out_left};
-  return NULL;
-}
-
-static pd_status *load_object(pd_bytes text, pd_arena *arena, json_t **out_root) {
-  pd_bytes probe = text;
-  if (pd_text_skip(&probe, "\xFF\xFE") || pd_text_skip(&probe, "\xFE\xFF"))
-    PD_TRY(convert_utf16(&text, arena));
-  pd_text_skip(&text, "\xEF\xBB\xBF");
+static pd_status *parse_object(pd_bytes text, json_t **out_root) {
   if (!pd_text_trim(text).size) text = pd_bytes_of("{}");
   json_error_t error;
   *out_root = json_loadb(text.data, text.size, JSON_REJECT_DUPLICATES, &error);
@@ -35,6 +17,14 @@ static pd_status *load_object(pd_bytes text, pd_arena *arena, json_t **out_root)
   }
   PD_REQUIRE(json_is_object(*out_root), "expected a JSON object, in braces");
   return NULL;
+}
+
+static pd_status *load_object(pd_bytes text, json_t **out_root) {
+  pd_writer converted = {0};
+  pd_status *status = pd_unicode_to_utf8(text, &converted, &text);
+  if (!status) status = parse_object(text, out_root);
+  pd_writer_clear(&converted);
+  return status;
 }
 
 static pd_bytes text_of(const json_t *string) {
@@ -112,7 +102,7 @@ static pd_status *read_config(json_t *root, pd_tf_config *config) {
 static pd_status *parse(pd_bytes json, bool may_be_bare, pd_tf_config *out_config) {
   *out_config = (pd_tf_config){.task = -1};
   json_t *root = NULL;
-  pd_status *status = load_object(json, &out_config->cluster.texts, &root);
+  pd_status *status = load_object(json, &root);
   if (!status) {
     bool whole = json_is_object(member(root, "cluster")) || json_is_object(member(root, "sparseCluster"));
     status = may_be_bare && !whole ? read_cluster(root, out_config) : read_config(root, out_config);

@@ -70,7 +70,7 @@ static void check_result(const char *tf_config, char *flags, const char *expecte
   for (char *word = strtok(flags, " "); word; word = strtok(NULL, " ")) arguments[count++] = word;
   pd_settings settings;
   pd_identity identity;
-  ASSERT_OK(pd_settings_parse(count, arguments, &settings));
+  ASSERT_OK(pd_settings_load(count, arguments, NULL, &settings));
   pd_status *status = pd_identity_resolve(&settings, tf_config, &identity);
   if (status) {
     ASSERT_ERROR(status, PD_INVALID_ARGUMENT, expected);
@@ -80,6 +80,7 @@ static void check_result(const char *tf_config, char *flags, const char *expecte
     ck_assert_str_eq(result, expected);
   }
   pd_cluster_clear(&identity.cluster);
+  pd_settings_clear(&settings);
 }
 
 LOOP_TEST(spelling, PD_COUNT_OF(spellings)) {

@@ -1,4 +1,4 @@
-#include "client/formats/unicode.h"
+#include "common/wire/unicode.h"
 
 #include "common/base/text.h"
 

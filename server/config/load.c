@@ -1,0 +1,141 @@
+// Reads the settings from flags, then the environment, then the config file. The first to name one sets it.
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "common/base/text.h"
+#include "server/config/file.h"
+#include "server/config/setting.h"
+
+#define MAX_CONFIG_FILE PD_MIB
+
+typedef enum source { NOWHERE, FLAGS, ENVIRONMENT, CONFIG_FILE } source;
+
+typedef struct mention {
+  source source;            // the one that set the setting
+  pd_config_entry in_file;  // the first with a value
+} mention;
+
+typedef struct loader {
+  pd_settings *settings;
+  mention *mentions;  // by row
+  pd_bytes folder;    // of the config file, once that is being read
+} loader;
+
+// `label` is the setting as the user wrote it.
+static pd_status *assign(loader *own, const pd_setting *setting, source from, pd_bytes label, pd_bytes value,
+                         const char *origin) {
+  size_t row = (size_t)(setting - pd_setting_table);
+  bool wins = own->mentions[row].source == NOWHERE || own->mentions[row].source == from;
+  // A value that loses is still checked, or it would break the day that the other one is taken away.
+  pd_settings unused = {0};
+  pd_status *status = pd_setting_store(setting, value, own->folder, wins ? own->settings : &unused);
+  pd_settings_clear(&unused);
+  if (status) {
+    pd_status *named =
+        pd_error(pd_status_code(status), "%.*s %s", PD_BYTES_ARGS(label), pd_status_message(status));
+    pd_status_release(status);
+    return named;
+  }
+  if (!wins) return NULL;
+  own->mentions[row].source = from;
+  own->settings->origins[row] = pd_arena_copy(&own->settings->arena, pd_bytes_of(origin));
+  return own->settings->origins[row] ? NULL : pd_out_of_memory();
+}
+
+static pd_status *refuse_unknown(const char *what, const char *dashes, pd_bytes name) {
+  const pd_setting *closest = pd_setting_closest(name);
+  PD_REQUIRE(closest, "unknown %s %s%.*s; paramd --help lists them", what, dashes, PD_BYTES_ARGS(name));
+  return pd_invalid("unknown %s %s%.*s; did you mean %s%s?", what, dashes, PD_BYTES_ARGS(name), dashes,
+                    closest->name);
+}
+
+static pd_status *read_flags(loader *own, int count, char *const *arguments) {
+  for (int i = 0; i < count; i++) {
+    pd_bytes rest = pd_bytes_of(arguments[i]), label = {rest.data, strcspn(rest.data, "=")};
+    PD_REQUIRE(pd_text_skip(&rest, "--") || pd_text_skip(&rest, "-"),
+               "unexpected argument '%s'; a value with spaces needs quotes around it", arguments[i]);
+    pd_bytes name = pd_text_take(&rest, '=');
+    const pd_setting *setting = pd_setting_find(name);
+    if (!setting) return refuse_unknown("flag", "--", name);
+    bool has_value = label.data[label.size] == '=';
+    if (!has_value && setting->type.kind == PD_SETTING_SWITCH) {
+      rest = pd_bytes_of("true");
+    } else if (!has_value && i + 1 < count && strncmp(arguments[i + 1], "--", 2) != 0) {
+      rest = pd_bytes_of(arguments[++i]);
+    }
+    PD_TRY(assign(own, setting, FLAGS, label, rest, "a flag"));
+  }
+  return NULL;
+}
+
+// For a service named paramd or paramd-star, Kubernetes sets variables such as PARAMD_STAR_PORT=tcp://...
+static bool is_service_link(pd_bytes value) {
+  return pd_text_skip(&value, "tcp://");
+}
+
+static pd_status *read_variable(loader *own, const char *variable) {
+  pd_bytes value = pd_bytes_of(variable), label = pd_text_take(&value, '='), name = label;
+  value = pd_text_trim(value);
+  if (!pd_text_skip(&name, "PARAMD_") || !value.size || is_service_link(value)) return NULL;
+  const pd_setting *setting = pd_setting_find(name), *closest = pd_setting_closest(name);
+  // Other programs have variables with this prefix, so an unknown one is no error.
+  if (!setting && closest && closest->scope != PD_FLAG_ONLY) {
+    pd_log(PD_LOG_WARNING, "%.*s is not a setting, and is ignored; the closest is %s", PD_BYTES_ARGS(label),
+           closest->name);
+  }
+  if (!setting || setting->scope == PD_FLAG_ONLY) return NULL;
+  return assign(own, setting, ENVIRONMENT, label, value, "the environment");
+}
+
+static pd_status *take_entry(void *context, const pd_config_entry *entry) {
+  loader *own = context;
+  const pd_setting *setting = pd_setting_find(entry->key);
+  if (!setting) return refuse_unknown("key", "", entry->key);
+  PD_REQUIRE(setting->scope == PD_ANYWHERE, "%s is a flag, and cannot be in a config file", setting->name);
+  if (entry->has_value && !entry->value.size) return NULL;
+  pd_config_entry *first = &own->mentions[setting - pd_setting_table].in_file;
+  PD_REQUIRE(
+      !first->line || setting->type.kind == PD_SETTING_LIST || pd_bytes_equal(first->value, entry->value),
+      "%s already has another value, on line %d", setting->name, first->line);
+  if (!first->line) *first = *entry;
+  char origin[48];
+  snprintf(origin, sizeof origin, "line %d of the config file", first->line);
+  bool is_bare_switch = !entry->has_value && setting->type.kind == PD_SETTING_SWITCH;
+  return assign(own, setting, CONFIG_FILE, entry->key, is_bare_switch ? pd_bytes_of("true") : entry->value,
+                origin);
+}
+
+static pd_status *read_file(loader *own, const char *path) {
+  char *content;
+  size_t size;
+  PD_TRY(pd_read_file(path, MAX_CONFIG_FILE, &content, &size));
+  const char *slash = strrchr(path, '/');
+  // A pipe has no folder.
+  if (slash && strncmp(path, "/dev/", strlen("/dev/")) != 0)
+    own->folder = (pd_bytes){path, (size_t)(slash + 1 - path)};
+  pd_status *status = pd_config_parse((pd_bytes){content, size}, &own->settings->arena, take_entry, own);
+  pd_free(content);
+  return pd_status_prefix(status, "%s", path);
+}
+
+pd_status *pd_settings_load(int count, char *const *arguments, char *const *environment,
+                            pd_settings *out_settings) {
+  pd_settings *settings = out_settings;
+  *settings = (pd_settings){0};
+  settings->origins = pd_arena_alloc(&settings->arena, pd_setting_count, sizeof *settings->origins);
+  loader own = {.settings = settings,
+                .mentions = pd_arena_alloc(&settings->arena, pd_setting_count, sizeof *own.mentions)};
+  if (!settings->origins || !own.mentions) return pd_out_of_memory();
+  PD_TRY(read_flags(&own, count, arguments));
+  if (settings->help || settings->version) return NULL;
+  for (; environment && *environment; environment++) PD_TRY(read_variable(&own, *environment));
+  if (settings->config) PD_TRY(read_file(&own, settings->config));
+  for (size_t row = 0; row < pd_setting_count; row++) {
+    if (!settings->origins[row]) PD_TRY(pd_setting_reset(&pd_setting_table[row], settings));
+  }
+  return NULL;
+}
+
+void pd_settings_clear(pd_settings *settings) {
+  pd_arena_clear(&settings->arena);
+}

@@ -1,0 +1,37 @@
+// The daemon is a list of parts, which main.c starts in order and stops in reverse.
+//
+// All of a part's functions are optional, and run on the main thread. What later parts need from it is in
+// pd_daemon; the rest of its state is private to its file in parts/.
+#pragma once
+
+#include "common/base/cancel.h"
+#include "server/identity.h"
+
+typedef struct pd_daemon {
+  pd_settings settings;
+  pd_identity identity;
+  struct event_base *events;  // the main thread's loop, which runs once all parts have started
+  atomic_bool ready;          // all parts have started
+  pd_cancel draining;         // fires when the daemon has been told to stop
+  pd_cancel stopping;         // fires when calls that still wait are to fail
+
+  struct pd_rpc *rpc;
+  struct pd_peers *peers;
+  struct pd_runtime *runtime;
+  struct pd_rpc_server *server;
+  struct pd_worker_service *worker;
+  struct pd_native_service *native;
+} pd_daemon;
+
+typedef struct pd_part {
+  // Refuses bad settings, and changes nothing. Comes before any start, and is all that --check-config runs.
+  pd_status *(*check)(const pd_daemon *daemon);
+  pd_status *(*start)(pd_daemon *daemon);
+  // Each second.
+  void (*tick)(pd_daemon *daemon);
+  // Also if this part failed to start, or was never started. An error makes the exit code 1.
+  pd_status *(*stop)(pd_daemon *daemon);
+} pd_part;
+
+// Logs the reason, and leaves the main loop. On the main thread.
+void pd_daemon_exit(pd_daemon *daemon, const char *reason);

@@ -1,0 +1,33 @@
+// What belongs to the whole process. It comes before any other thread starts, so that they all inherit it.
+#include <malloc.h>
+#include <signal.h>
+#include <sys/resource.h>
+
+#include "common/base/alloc.h"
+#include "common/base/system.h"
+#include "server/daemon.h"
+
+enum { TICKS_BETWEEN_TRIMS = 5 };
+
+static pd_status *start(PD_UNUSED pd_daemon *daemon) {
+  signal(SIGPIPE, SIG_IGN);
+  pd_flush_denormals();
+  pd_set_memory_budget(pd_usable_memory());
+  // After one EMFILE gRPC never accepts a connection again.
+  struct rlimit files;
+  if (getrlimit(RLIMIT_NOFILE, &files) == 0)
+    setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
+  // gRPC allocates and frees a message's worth of buffers for each call. Returning them to the system would
+  // cost a page fault for every 4 KiB of the next.
+  mallopt(M_MMAP_THRESHOLD, 16 * PD_MIB);
+  mallopt(M_TRIM_THRESHOLD, 64 * PD_MIB);
+  mallopt(M_TOP_PAD, 16 * PD_MIB);
+  return NULL;
+}
+
+static void tick(PD_UNUSED pd_daemon *daemon) {
+  static unsigned ticks;
+  if (++ticks % TICKS_BETWEEN_TRIMS == 0) pd_block_trim();
+}
+
+const pd_part pd_process_part = {.start = start, .tick = tick};
