@@ -226,6 +226,10 @@ static pd_status *set_up(dense_table *own) {
   return rebuild(own, options->buckets);
 }
 
+const pd_dense_options *pd_dense_table_options(const pd_lookup *table) {
+  return &((const dense_table *)table)->options;
+}
+
 pd_status *pd_dense_table_new(const pd_resource_key *key, const pd_lookup_spec *spec,
                               const pd_dense_options *options, pd_resource **out_table) {
   static const pd_lookup_methods methods = {check_keys,     find,           insert, remove_keys,

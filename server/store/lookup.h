@@ -79,5 +79,8 @@ typedef struct pd_dense_options {
   uint64_t (*hash_string)(pd_bytes text);
 } pd_dense_options;
 
+// Those that a dense table was made with. Needs no lock.
+const pd_dense_options *pd_dense_table_options(const pd_lookup *table);
+
 PD_MUST_USE pd_status *pd_dense_table_new(const pd_resource_key *key, const pd_lookup_spec *spec,
                                           const pd_dense_options *options, pd_resource **out_table);

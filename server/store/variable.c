@@ -1,6 +1,7 @@
 #include "server/store/variable.h"
 
 #include "common/base/alloc.h"
+#include "server/store/capture.h"
 
 // About 20 us of copying.
 #define MAX_INLINE_COPY (256 * PD_KIB)
@@ -209,14 +210,25 @@ static bool is_repeat(const pd_update *update, int index) {
   return false;
 }
 
+// Asked once for all of the update's variables, so that their captures agree.
+static bool follows_moment(const pd_update *update) {
+  for (int i = 0; i < update->count; i++) {
+    if (update->variables[i]->capture) return update->variables[i]->capture->moment->has_come;
+  }
+  return false;
+}
+
 pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block) {
   pd_tensor *fresh[PD_MAX_UPDATED] = {0};
   pd_status *status = NULL;
+  bool is_captured = follows_moment(update);
   for (int i = 0; i < update->count && !status; i++) {
     pd_variable *variable = update->variables[i];
     const pd_tensor *value = variable->value;
     set_value_aside(variable, update->step, !rows && !variable->copy_on_read);
-    if (pd_tensor_is_exclusive(value) || is_repeat(update, i)) continue;
+    if (is_captured && variable->capture)
+      status = pd_capture_before_write(variable->capture, rows, may_block);
+    if (status || pd_tensor_is_exclusive(value) || is_repeat(update, i)) continue;
     status = rows ? copy_value(value, may_block, &fresh[i])
                   : pd_tensor_new(value->dtype, pd_tensor_dims(value), &fresh[i]);
   }
@@ -241,6 +253,8 @@ pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block
 void pd_update_replace(pd_update *update, pd_tensor *value) {
   pd_variable *variable = update->variables[0];
   set_value_aside(variable, update->step, true);
+  if (variable->capture && follows_moment(update))
+    pd_status_release(pd_capture_before_write(variable->capture, NULL, true));
   update->previous[0] = variable->value;
   variable->value = pd_tensor_retain(value);
   atomic_store_explicit(&variable->initialized, true, memory_order_release);

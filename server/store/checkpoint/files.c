@@ -101,7 +101,7 @@ static pd_new_file *file_of(pd_link *link) {
 }
 
 // Some file systems cannot sync a directory, and one that may be written to need not be readable.
-static pd_status *sync_directory(const char *path) {
+pd_status *pd_directory_sync(const char *path) {
   int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_DIRECTORY);
   if (descriptor < 0) return errno == EACCES ? NULL : pd_file_error("open", path);
   bool synced = fsync(descriptor) == 0 || errno == EINVAL || errno == ENOTSUP || errno == ENOSYS;
@@ -115,7 +115,7 @@ static pd_status *make_directory(pd_file_set *set, const char *path) {
   if (mkdir(path, 0777) != 0) return errno == EEXIST ? NULL : pd_file_error("make the directory", path);
   if (!set->first_made) set->first_made = strlen(path);
   char *parent = pd_directory_of(path);
-  pd_status *status = parent ? sync_directory(parent) : pd_out_of_memory();
+  pd_status *status = parent ? pd_directory_sync(parent) : pd_out_of_memory();
   pd_free(parent);
   return status;
 }
@@ -251,7 +251,7 @@ pd_status *pd_file_set_commit(pd_file_set *set, pd_cancel *cancel) {
   pd_status *status = NULL;
   for (pd_link *link = set->files.first; link && !status; link = link->next)
     status = put_in_place(file_of(link));
-  if (!status) status = sync_directory(set->directory);
+  if (!status) status = pd_directory_sync(set->directory);
   set->committed = !status;
   for (pd_link *link = set->files.last; link; link = link->previous) {
     if (status) {

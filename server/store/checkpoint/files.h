@@ -14,6 +14,9 @@ PD_MUST_USE pd_status *pd_file_open(const char *path, int *out_descriptor, uint6
 PD_MUST_USE pd_status *pd_file_read(int descriptor, const char *path, uint64_t offset, void *out_bytes,
                                     size_t size);
 
+// Makes the names in a directory last.
+PD_MUST_USE pd_status *pd_directory_sync(const char *path);
+
 // Whether both exist and are one file or directory.
 bool pd_file_is_same(const char *a, const char *b);
 

@@ -106,7 +106,15 @@ static pd_status *begin_entry(pd_bundle_writer *writer, pd_bytes name, const pd_
   return pd_slice_key(name, slice->extents, whole.rank, &writer->index.arena, &writer->entry.key);
 }
 
-static pd_status *end_entry(pd_bundle_writer *writer) {
+pd_status *pd_bundle_begin_tensor(pd_bundle_writer *writer, pd_bytes name, pd_dtype dtype, pd_dims dims) {
+  return begin_entry(writer, name, NULL, dtype, dims);
+}
+
+pd_status *pd_bundle_append(pd_bundle_writer *writer, pd_bytes bytes) {
+  return append(writer, bytes.data, bytes.size, true);
+}
+
+pd_status *pd_bundle_end_tensor(pd_bundle_writer *writer) {
   writer->entry.checksum = pd_checksum_mask(writer->entry.checksum);
   return pd_index_add(&writer->index, &writer->entry);
 }
@@ -116,7 +124,7 @@ pd_status *pd_bundle_add_tensor(pd_bundle_writer *writer, pd_bytes name, const p
   PD_TRY(begin_entry(writer, name, slice, value->dtype, pd_tensor_dims(value)));
   PD_TRY(value->dtype == PD_STRING ? append_strings(writer, value)
                                    : append(writer, value->data, pd_tensor_bytes(value), true));
-  return end_entry(writer);
+  return pd_bundle_end_tensor(writer);
 }
 
 pd_status *pd_bundle_add_scan(pd_bundle_writer *writer, pd_bytes name, const pd_slice *slice,
@@ -136,7 +144,7 @@ pd_status *pd_bundle_add_scan(pd_bundle_writer *writer, pd_bytes name, const pd_
     pd_variable_scan_unlock(scan);
     if (status) return status;
   }
-  return end_entry(writer);
+  return pd_bundle_end_tensor(writer);
 }
 
 pd_status *pd_bundle_commit(pd_bundle_writer *writer) {

@@ -25,5 +25,12 @@ PD_MUST_USE pd_status *pd_bundle_add_tensor(pd_bundle_writer *writer, pd_bytes n
 PD_MUST_USE pd_status *pd_bundle_add_scan(pd_bundle_writer *writer, pd_bytes name, const pd_slice *slice,
                                           pd_variable_scan *scan);
 
+// A whole tensor of numbers that comes in pieces: begin it, append exactly its bytes, and end it. The name
+// and the sizes must last until then.
+PD_MUST_USE pd_status *pd_bundle_begin_tensor(pd_bundle_writer *writer, pd_bytes name, pd_dtype dtype,
+                                              pd_dims dims);
+PD_MUST_USE pd_status *pd_bundle_append(pd_bundle_writer *writer, pd_bytes bytes);
+PD_MUST_USE pd_status *pd_bundle_end_tensor(pd_bundle_writer *writer);
+
 // Writes the index, syncs both files and renames them into place. INVALID_ARGUMENT if a name came twice.
 PD_MUST_USE pd_status *pd_bundle_commit(pd_bundle_writer *writer);

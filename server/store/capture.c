@@ -1,0 +1,224 @@
+#include "server/store/capture.h"
+
+#include "common/base/alloc.h"
+
+// A unit is a row, unless rows are tiny or larger than a piece.
+#define MIN_UNIT_SIZE PD_CACHE_LINE
+#define MAX_UNITS_PER_PIECE (PD_CAPTURE_PIECE_SIZE / MIN_UNIT_SIZE)
+#define CHUNK_SIZE (4 * PD_KIB)
+#define MAX_INLINE_BYTES PD_MIB
+// What a capture leaves of the memory budget, for the calls that are being served.
+#define MAX_RESERVE (64 * PD_MIB)
+enum { PREFETCHED_ROWS = 8 };
+
+typedef uint16_t unit_index;  // within its piece
+
+// Records, each a unit_index and then the unit's bytes.
+typedef struct chunk {
+  struct chunk *next;
+  size_t used;
+  char records[];
+} chunk;
+
+typedef struct pd_saved_piece {
+  chunk *chunks;  // only the first may have room
+  uint64_t is_saved[MAX_UNITS_PER_PIECE / 64];
+} saved_piece;
+
+static size_t piece_size(const pd_capture *capture) {
+  return capture->units_per_piece * capture->unit_size;
+}
+
+static size_t piece_count(const pd_capture *capture) {
+  return (capture->size + piece_size(capture) - 1) / piece_size(capture);
+}
+
+static bool is_saved(const saved_piece *piece, size_t index) {
+  return piece && piece->is_saved[index / 64] >> index % 64 & 1;
+}
+
+static void free_piece(saved_piece *piece) {
+  if (!piece) return;
+  for (chunk *next, *at = piece->chunks; at; at = next) {
+    next = at->next;
+    pd_free(at);
+  }
+  pd_free(piece);
+}
+
+// Needs the variable's lock too.
+static void settle(pd_capture *capture) {
+  if (capture->is_settled) return;
+  capture->is_settled = true;
+  const pd_tensor *value = capture->value = capture->variable->value;
+  capture->size = value ? pd_tensor_bytes(value) : 0;
+  capture->row_size = capture->size && value->rank ? capture->size / (size_t)value->sizes[0] : capture->size;
+  capture->unit_size = PD_MIN(PD_MAX(capture->row_size, MIN_UNIT_SIZE), PD_CAPTURE_PIECE_SIZE);
+  capture->units_per_piece = PD_CAPTURE_PIECE_SIZE / capture->unit_size;
+}
+
+static void keep_value(pd_capture *capture) {
+  if (!capture->owns_value) pd_tensor_retain(capture->value);
+  capture->owns_value = true;
+}
+
+// ---- Writers ----
+
+static bool may_take(size_t size) {
+  return pd_fits_budget(size + PD_MIN(pd_memory_budget() / 16, MAX_RESERVE));
+}
+
+// These three return false if memory runs out.
+static bool set_unit_aside(pd_capture *capture, size_t unit) {
+  size_t number = unit / capture->units_per_piece;
+  unit_index index = (unit_index)(unit % capture->units_per_piece);
+  if (number < capture->next_piece || is_saved(capture->saved[number], index)) return true;
+  if (!capture->saved[number]) capture->saved[number] = pd_calloc(1, sizeof(saved_piece));
+  saved_piece *piece = capture->saved[number];
+  if (!piece) return false;
+  size_t record_size = sizeof index + capture->unit_size;
+  if (!piece->chunks || piece->chunks->used + record_size > CHUNK_SIZE) {
+    chunk *fresh = pd_malloc(sizeof *fresh + PD_MAX(CHUNK_SIZE / record_size, 1) * record_size);
+    if (!fresh) return false;
+    *fresh = (chunk){.next = piece->chunks};
+    piece->chunks = fresh;
+  }
+  size_t offset = unit * capture->unit_size;
+  memcpy(mempcpy(piece->chunks->records + piece->chunks->used, &index, sizeof index),
+         (const char *)capture->value->data + offset, PD_MIN(capture->unit_size, capture->size - offset));
+  piece->chunks->used += record_size;
+  piece->is_saved[index / 64] |= (uint64_t)1 << index % 64;
+  return true;
+}
+
+static bool set_rows_aside(pd_capture *capture, const pd_rows *rows, size_t bytes) {
+  if (!may_take(bytes)) return false;
+  if (!capture->saved) capture->saved = pd_calloc(piece_count(capture), sizeof(saved_piece *));
+  if (!capture->saved) return false;
+  for (int64_t i = 0; i < rows->count; i++) {
+    int64_t ahead = rows->ids[PD_MIN(i + PREFETCHED_ROWS, rows->count - 1)];
+    if (ahead >= 0)
+      __builtin_prefetch((const char *)capture->value->data + (size_t)ahead * capture->row_size);
+    if (rows->ids[i] < 0) continue;
+    size_t begin = (size_t)rows->ids[i] * capture->row_size, end = begin + capture->row_size;
+    for (size_t unit = begin / capture->unit_size; unit * capture->unit_size < end; unit++) {
+      if (!set_unit_aside(capture, unit)) return false;
+    }
+  }
+  return true;
+}
+
+static bool keep_if_affordable(pd_capture *capture) {
+  if (!may_take(capture->size)) return false;
+  keep_value(capture);
+  return true;
+}
+
+static pd_status *protect(pd_capture *capture, const pd_rows *rows, bool may_block) {
+  settle(capture);
+  if (!capture->value || capture->owns_value || capture->moment->is_lost) return NULL;
+  bool is_in_place = rows && capture->size && pd_tensor_is_exclusive(capture->value) &&
+                     !pd_dtype_has_blobs(capture->value->dtype);
+  size_t bytes = is_in_place ? (size_t)PD_MIN(rows->count, capture->value->sizes[0]) * capture->row_size : 0;
+  if (bytes > MAX_INLINE_BYTES && !may_block) return pd_would_block();
+  if (!(is_in_place ? set_rows_aside(capture, rows, bytes) : keep_if_affordable(capture)))
+    capture->moment->is_lost = true;
+  return NULL;
+}
+
+pd_status *pd_capture_before_write(pd_capture *capture, const pd_rows *rows, bool may_block) {
+  pthread_mutex_lock(&capture->mutex);
+  pd_status *status = protect(capture, rows, may_block);
+  pthread_mutex_unlock(&capture->mutex);
+  return status;
+}
+
+// ---- The reader ----
+
+static void set_capture(pd_variable *variable, pd_capture *capture) {
+  pthread_rwlock_wrlock(&variable->lock);
+  variable->capture = capture;
+  pthread_rwlock_unlock(&variable->lock);
+}
+
+void pd_capture_attach(pd_capture *capture, pd_variable *variable, pd_moment *moment) {
+  *capture = (pd_capture){.variable = variable, .moment = moment, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  set_capture(variable, capture);
+}
+
+void pd_capture_detach(pd_capture *capture) {
+  if (!capture->variable) return;
+  set_capture(capture->variable, NULL);
+  for (size_t i = 0; capture->saved && i < piece_count(capture); i++) free_piece(capture->saved[i]);
+  pd_free(capture->saved);
+  if (capture->owns_value) pd_tensor_release(capture->value);
+  pthread_mutex_destroy(&capture->mutex);
+  *capture = (pd_capture){0};
+}
+
+static pd_status *lost(void) {
+  return pd_error(PD_RESOURCE_EXHAUSTED,
+                  "there is not enough memory for the old values of the variables that are being updated");
+}
+
+pd_status *pd_capture_open(pd_capture *capture, pd_captured *out_captured) {
+  // Waits for an update that began before the moment.
+  pthread_rwlock_wrlock(&capture->variable->lock);
+  pthread_mutex_lock(&capture->mutex);
+  settle(capture);
+  bool is_lost = capture->moment->is_lost;
+  *out_captured = (pd_captured){.has_value = !is_lost && capture->value};
+  if (out_captured->has_value) {
+    pd_shape_extend(&out_captured->shape, pd_tensor_dims(capture->value));
+    if (pd_dtype_has_blobs(capture->value->dtype)) {
+      keep_value(capture);
+      out_captured->strings = capture->value;
+    }
+  }
+  pthread_mutex_unlock(&capture->mutex);
+  pthread_rwlock_unlock(&capture->variable->lock);
+  return is_lost ? lost() : NULL;
+}
+
+// Leaves out the units that were set aside, which a writer may be changing.
+static void copy_unchanged(const pd_capture *capture, const saved_piece *piece, const char *from, char *to,
+                           size_t size) {
+  size_t begin = 0;
+  for (size_t index = 0; piece && index < capture->units_per_piece; index++) {
+    if (!is_saved(piece, index)) continue;
+    size_t end = index * capture->unit_size;
+    memcpy(to + begin, from + begin, end - begin);
+    begin = end + capture->unit_size;
+  }
+  if (begin < size) memcpy(to + begin, from + begin, size - begin);
+}
+
+static void copy_saved(const pd_capture *capture, const saved_piece *piece, char *to, size_t size) {
+  for (const chunk *at = piece ? piece->chunks : NULL; at; at = at->next) {
+    for (size_t done = 0; done < at->used; done += sizeof(unit_index) + capture->unit_size) {
+      unit_index index;
+      memcpy(&index, at->records + done, sizeof index);
+      size_t offset = index * capture->unit_size;
+      memcpy(to + offset, at->records + done + sizeof index, PD_MIN(capture->unit_size, size - offset));
+    }
+  }
+}
+
+pd_status *pd_capture_read(pd_capture *capture, char *buffer, size_t *out_size) {
+  size_t offset = capture->next_piece * piece_size(capture);
+  *out_size = offset < capture->size ? PD_MIN(piece_size(capture), capture->size - offset) : 0;
+  if (!*out_size) return NULL;
+  saved_piece *piece = NULL;
+  pthread_mutex_lock(&capture->mutex);
+  bool is_lost = capture->moment->is_lost;
+  if (!is_lost) {
+    if (capture->saved) piece = capture->saved[capture->next_piece];
+    if (piece) capture->saved[capture->next_piece] = NULL;
+    copy_unchanged(capture, piece, (const char *)capture->value->data + offset, buffer, *out_size);
+    capture->next_piece++;
+  }
+  pthread_mutex_unlock(&capture->mutex);
+  copy_saved(capture, piece, buffer, *out_size);
+  free_piece(piece);
+  return is_lost ? lost() : NULL;
+}
