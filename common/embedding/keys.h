@@ -1,0 +1,45 @@
+// The keys of embedding tables, as clients and daemons both see them: which shard has a key, and a batch
+// sorted into its distinct keys.
+#pragma once
+
+#include "common/base/status.h"
+
+enum { PD_MAX_SHARDS = 4096 };
+#define PD_MAX_BATCH_KEYS ((size_t)1 << 30)  // positions have 32 bits
+
+// One step of SplitMix64, a bijection. Shards and initial rows depend on it, so it can never change.
+static inline uint64_t pd_key_mix(uint64_t x) {
+  x += 0x9E3779B97F4A7C15U;
+  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9U;
+  x = (x ^ x >> 27) * 0x94D049BB133111EBU;
+  return x ^ x >> 31;
+}
+
+// In [0, shard_count). It uses the high half of the mix, and leaves the low half for dividing a shard.
+static inline uint32_t pd_key_shard(int64_t key, uint32_t shard_count) {
+  return (uint32_t)((pd_key_mix((uint64_t)key) >> 32) * shard_count >> 32);
+}
+
+#define PD_NO_POSITION UINT32_MAX
+
+// The distinct keys of a batch, by part and then in the order of their first appearance.
+typedef struct pd_key_groups {
+  uint32_t count;
+  int64_t *keys;
+  uint32_t *part_starts;  // part p has keys[part_starts[p]] up to keys[part_starts[p + 1]]
+  uint32_t *first;        // for each distinct key: its first position in the batch
+  uint32_t *next;         // for each position: the next with the same key, or PD_NO_POSITION
+} pd_key_groups;
+
+typedef uint32_t pd_key_part_fn(int64_t key, uint32_t parts);
+
+PD_MUST_USE pd_status *pd_key_groups_init(pd_key_groups *groups, const int64_t *keys, size_t count,
+                                          pd_key_part_fn *part_of, uint32_t parts);
+void pd_key_groups_clear(pd_key_groups *groups);  // accepts zeroed groups
+
+#define PD_EACH_POSITION(at, groups, distinct) \
+  for (uint32_t at = (groups)->first[distinct]; at != PD_NO_POSITION; at = (groups)->next[at])
+
+// Bag b has the keys from splits[b] up to splits[b + 1]. INVALID_ARGUMENT unless the `bag_count + 1` splits
+// rise from 0 to `key_count`.
+PD_MUST_USE pd_status *pd_check_bag_splits(const int64_t *splits, size_t bag_count, size_t key_count);

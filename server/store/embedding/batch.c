@@ -1,0 +1,327 @@
+// The calls that take a batch of keys.
+#include <inttypes.h>
+
+#include "common/base/alloc.h"
+#include "server/store/embedding/stripe.h"
+
+enum {
+  PREFETCH_KEYS = 8,  // between one stage of the pipeline and the next
+  SWEPT_PER_KEY = 4,  // so that at most about a quarter of the records are too old
+  MAX_PREFETCHED_BYTES = 512,
+};
+
+typedef struct batch_job batch_job;
+
+// The work of one thread on one stripe.
+typedef struct stripe_visit {
+  batch_job *job;
+  pd_stripe *stripe;
+  pd_section *rows, *candidates;
+  float *scratch;  // of `dim` floats
+} stripe_visit;
+
+struct batch_job {
+  pd_embedding *table;
+  const pd_embedding_batch *batch;
+  void (*visit_stripe)(const stripe_visit *visit, uint32_t begin, uint32_t end);
+  bool sweeps;
+  const float *input, *state;
+  float *output;
+  pd_embedding_rule *rule;
+
+  pd_key_groups groups;
+  float *scratch;  // for each stripe
+  size_t scratch_stride;
+  atomic_bool lacked_memory;
+};
+
+// ---- Rows and candidates ----
+
+static float *add_row(const stripe_visit *visit, int64_t key) {
+  uint32_t number = pd_stripe_add(visit->stripe, visit->rows, key);
+  if (number == PD_NO_RECORD) {
+    visit->job->lacked_memory = true;
+    return NULL;
+  }
+  pd_stripe_remove_key(visit->stripe, visit->candidates, key);
+  return pd_shelf_payload(&visit->rows->shelf, number);
+}
+
+static float *add_initial_row(const stripe_visit *visit, int64_t key) {
+  const pd_embedding *table = visit->job->table;
+  float *row = add_row(visit, key);
+  if (!row) return NULL;
+  pd_embedding_initial_values(&table->config, key, row);
+  pd_embedding_initial_state(&table->config, row + table->dim);
+  return row;
+}
+
+// Counts a sighting of a key that has no row, and returns whether it has earned one.
+static bool admits(const stripe_visit *visit, int64_t key) {
+  int64_t needed = visit->job->table->config.admit_after;
+  if (needed == 1) return true;
+  uint32_t number = pd_stripe_find(visit->stripe, visit->candidates, key);
+  if (number != PD_NO_RECORD) {
+    uint32_t *sightings = pd_stripe_open(visit->stripe, visit->candidates, number);
+    return ++*sightings >= needed;
+  }
+  number = pd_stripe_add(visit->stripe, visit->candidates, key);
+  if (number == PD_NO_RECORD) {
+    visit->job->lacked_memory = true;
+  } else {
+    *(uint32_t *)pd_shelf_payload(&visit->candidates->shelf, number) = 1;
+  }
+  return false;
+}
+
+// ---- What each call does with one distinct key ----
+
+// Without bags, these are the position and 1.
+PD_INLINE size_t place_of(const pd_embedding_batch *batch, uint32_t position) {
+  return batch->bags ? batch->bags[position] : position;
+}
+
+PD_INLINE float weight_of(const pd_embedding_batch *batch, uint32_t position) {
+  return batch->bags ? batch->weights[position] : 1;
+}
+
+PD_INLINE void add_scaled(float *restrict sum, const float *restrict values, float weight, size_t count) {
+  for (size_t i = 0; i < count; i++) sum[i] += weight * values[i];
+}
+
+// `values` of NULL stands for zeros.
+PD_INLINE void deliver(const batch_job *job, uint32_t distinct, const float *values) {
+  size_t dim = job->table->dim;
+  PD_EACH_POSITION(at, &job->groups, distinct) {
+    float *out = job->output + place_of(job->batch, at) * dim;
+    if (job->batch->bags) {
+      if (values) add_scaled(out, values, job->batch->weights[at], dim);
+    } else if (values) {
+      memcpy(out, values, dim * sizeof *out);
+    } else {
+      memset(out, 0, dim * sizeof *out);
+    }
+  }
+}
+
+PD_INLINE void read_for_training(const stripe_visit *visit, uint32_t distinct, int64_t key) {
+  const pd_shelf *shelf = &visit->rows->shelf;
+  uint32_t number = pd_stripe_find(visit->stripe, visit->rows, key);
+  if (number == PD_NO_RECORD) {
+    deliver(visit->job, distinct, admits(visit, key) ? add_initial_row(visit, key) : NULL);
+    return;
+  }
+  if (visit->job->table->tracks_use && pd_shelf_record(shelf, number)->last_used != visit->stripe->now)
+    pd_stripe_open(visit->stripe, visit->rows, number);
+  deliver(visit->job, distinct, pd_shelf_payload(shelf, number));
+}
+
+PD_INLINE void read_only(const stripe_visit *visit, uint32_t distinct, int64_t key) {
+  const pd_embedding_config *config = &visit->job->table->config;
+  const pd_shelf *shelf = &visit->rows->shelf;
+  uint32_t number = pd_shelf_find(shelf, key);
+  const float *values = NULL;
+  if (number != PD_NO_RECORD && !pd_stripe_is_too_old(visit->stripe, pd_shelf_record(shelf, number))) {
+    values = pd_shelf_payload(shelf, number);
+  } else if (config->admit_after == 1) {
+    pd_embedding_initial_values(config, key, visit->scratch);
+    values = visit->scratch;
+  }
+  deliver(visit->job, distinct, values);
+}
+
+PD_INLINE const float *sum_gradients(const stripe_visit *visit, uint32_t distinct) {
+  const batch_job *job = visit->job;
+  size_t dim = job->table->dim;
+  uint32_t first = job->groups.first[distinct];
+  if (job->groups.next[first] == PD_NO_POSITION && weight_of(job->batch, first) == 1)
+    return job->input + place_of(job->batch, first) * dim;
+  memset(visit->scratch, 0, dim * sizeof(float));
+  PD_EACH_POSITION(at, &job->groups, distinct) {
+    add_scaled(visit->scratch, job->input + place_of(job->batch, at) * dim, weight_of(job->batch, at), dim);
+  }
+  return visit->scratch;
+}
+
+PD_INLINE void update(const stripe_visit *visit, uint32_t distinct, int64_t key) {
+  const batch_job *job = visit->job;
+  uint32_t number = pd_stripe_find(visit->stripe, visit->rows, key);
+  float *row = number != PD_NO_RECORD                ? pd_stripe_open(visit->stripe, visit->rows, number)
+               : job->table->config.admit_after == 1 ? add_initial_row(visit, key)
+                                                     : NULL;
+  if (row) job->rule->apply(job->rule, row, sum_gradients(visit, distinct));
+}
+
+PD_INLINE void assign(const stripe_visit *visit, uint32_t distinct, int64_t key) {
+  const batch_job *job = visit->job;
+  size_t dim = job->table->dim, state_size = job->table->state_size, last = 0;
+  uint32_t number = pd_shelf_find(&visit->rows->shelf, key);
+  float *row =
+      number != PD_NO_RECORD ? pd_stripe_open(visit->stripe, visit->rows, number) : add_row(visit, key);
+  if (!row) return;
+  PD_EACH_POSITION(at, &job->groups, distinct) last = at;
+  memcpy(row, job->input + last * dim, dim * sizeof *row);
+  if (job->state) {
+    memcpy(row + dim, job->state + last * state_size, state_size * sizeof *row);
+  } else {
+    pd_embedding_initial_state(&job->table->config, row + dim);
+  }
+}
+
+PD_INLINE void forget(const stripe_visit *visit, PD_UNUSED uint32_t distinct, int64_t key) {
+  pd_stripe_remove_key(visit->stripe, visit->rows, key);
+  pd_stripe_remove_key(visit->stripe, visit->candidates, key);
+}
+
+// ---- Going through a batch ----
+
+// Three keys are in hand at once: one's slot is being fetched, another's row, and the third is worked on.
+PD_INLINE void pipeline(const stripe_visit *visit, uint32_t begin, uint32_t end,
+                        void (*work)(const stripe_visit *visit, uint32_t distinct, int64_t key)) {
+  const batch_job *job = visit->job;
+  const int64_t *keys = job->groups.keys;
+  const pd_shelf *rows = &visit->rows->shelf;
+  size_t dim = job->table->dim, value_bytes = PD_MIN(dim * sizeof(float), MAX_PREFETCHED_BYTES);
+  size_t row_bytes = job->input ? PD_MIN(rows->payload_bytes, MAX_PREFETCHED_BYTES) : value_bytes;
+  const float *callers = job->input ? job->input : job->output;
+  for (int64_t i = (int64_t)begin - 2 * PREFETCH_KEYS; i < end; i++) {
+    int64_t far = i + 2 * PREFETCH_KEYS, near = i + PREFETCH_KEYS;
+    if (far < end) {
+      pd_shelf_prefetch_slot(rows, keys[far]);
+      pd_shelf_prefetch_slot(&visit->candidates->shelf, keys[far]);
+    }
+    if (near >= begin && near < end) {
+      pd_shelf_prefetch_record(rows, keys[near], row_bytes);
+      for (size_t at = 0; callers && at < value_bytes; at += PD_CACHE_LINE)
+        __builtin_prefetch((const char *)(callers + place_of(job->batch, job->groups.first[near]) * dim) +
+                           at);
+    }
+    if (i >= begin) work(visit, (uint32_t)i, keys[i]);
+  }
+}
+
+#define STRIPE_LOOP(work)                                                            \
+  static void work##_each(const stripe_visit *visit, uint32_t begin, uint32_t end) { \
+    pipeline(visit, begin, end, work);                                               \
+  }
+STRIPE_LOOP(read_for_training)
+STRIPE_LOOP(read_only)
+STRIPE_LOOP(update)
+STRIPE_LOOP(assign)
+STRIPE_LOOP(forget)
+
+static uint32_t keys_in_stripe(const batch_job *job, int64_t index) {
+  return job->groups.part_starts[index + 1] - job->groups.part_starts[index];
+}
+
+static void visit_stripes(void *context, int64_t begin, int64_t end) {
+  batch_job *job = context;
+  for (int64_t i = begin; i < end; i++) {
+    uint32_t count = keys_in_stripe(job, i), first = job->groups.part_starts[i];
+    if (!count) continue;
+    pd_stripe *stripe = &job->table->stripes[i];
+    if (job->batch->may_block) {
+      pd_stripe_lock(stripe);
+    } else {
+      stripe->now = (uint32_t)job->table->step;  // an update has moved it on since the stripe was locked
+    }
+    stripe_visit visit = {job, stripe, &stripe->sections[PD_EMBEDDING_ROWS],
+                          &stripe->sections[PD_EMBEDDING_CANDIDATES],
+                          job->scratch + (size_t)i * job->scratch_stride};
+    job->visit_stripe(&visit, first, first + count);
+    for (int kind = 0; kind < 2 && job->sweeps && job->table->config.max_age; kind++) {
+      pd_section *section = &stripe->sections[kind];
+      pd_stripe_sweep(stripe, section, &section->hand, (size_t)count * SWEPT_PER_KEY);
+    }
+    pd_stripe_unlock(stripe);
+  }
+}
+
+// A call that may not wait cannot stop half way, so it takes all of its locks first.
+static bool try_lock_all(batch_job *job) {
+  pd_embedding *table = job->table;
+  if (pthread_rwlock_tryrdlock(&table->gate) != 0) return false;
+  int locked = 0;
+  while (locked < PD_STRIPES && (!keys_in_stripe(job, locked) || pd_stripe_try_lock(&table->stripes[locked])))
+    locked++;
+  if (locked == PD_STRIPES) return true;
+  while (locked-- > 0) {
+    if (keys_in_stripe(job, locked)) pd_stripe_unlock(&table->stripes[locked]);
+  }
+  pthread_rwlock_unlock(&table->gate);
+  return false;
+}
+
+static pd_status *check_shard(const batch_job *job) {
+  const pd_embedding_config *config = &job->table->config;
+  for (uint32_t i = 0; config->shard_count > 1 && i < job->groups.count; i++) {
+    uint32_t shard = pd_key_shard(job->groups.keys[i], (uint32_t)config->shard_count);
+    PD_REQUIRE(shard == config->shard,
+               "the key %" PRId64
+               " belongs to shard %u of the embedding table '%s', but this is shard %" PRId64 " of %" PRId64,
+               job->groups.keys[i], shard, job->table->resource.key.name.data, config->shard,
+               config->shard_count);
+  }
+  return NULL;
+}
+
+static pd_status *run_grouped(batch_job *job) {
+  pd_embedding *table = job->table;
+  const pd_embedding_batch *batch = job->batch;
+  PD_TRY(check_shard(job));
+  if (batch->may_block) {
+    pthread_rwlock_rdlock(&table->gate);
+  } else if (!try_lock_all(job)) {
+    return pd_would_block();
+  }
+  if (job->rule) job->rule->begin(job->rule, ++table->step);
+  bool shares_outputs = batch->bags && job->output;
+  if (batch->pool && batch->may_block && !shares_outputs) {
+    size_t bytes =
+        (batch->count * table->dim + job->groups.count * (table->dim + table->state_size)) * sizeof(float);
+    pd_parallel_for(batch->pool, PD_STRIPES, bytes / PD_STRIPES, visit_stripes, job);
+  } else {
+    visit_stripes(job, 0, PD_STRIPES);
+  }
+  pthread_rwlock_unlock(&table->gate);
+  return job->lacked_memory ? pd_embedding_cannot_grow(table) : NULL;
+}
+
+static pd_status *run(batch_job *job) {
+  PD_TRY(pd_key_groups_init(&job->groups, job->batch->keys, job->batch->count, pd_stripe_of_key, PD_STRIPES));
+  job->scratch_stride = job->table->dim + PD_CACHE_LINE / sizeof(float);
+  job->scratch = pd_malloc(PD_STRIPES * job->scratch_stride * sizeof(float));
+  pd_status *status = job->scratch ? run_grouped(job) : pd_out_of_memory();
+  pd_free(job->scratch);
+  pd_key_groups_clear(&job->groups);
+  return status;
+}
+
+pd_status *pd_embedding_lookup(pd_embedding *table, const pd_embedding_batch *batch, bool training,
+                               float *out_values) {
+  return run(&(batch_job){.table = table,
+                          .batch = batch,
+                          .visit_stripe = training ? read_for_training_each : read_only_each,
+                          .sweeps = training,
+                          .output = out_values});
+}
+
+pd_status *pd_embedding_update(pd_embedding *table, const pd_embedding_batch *batch, const float *gradients,
+                               pd_embedding_rule *rule) {
+  return run(&(batch_job){.table = table,
+                          .batch = batch,
+                          .visit_stripe = update_each,
+                          .sweeps = true,
+                          .input = gradients,
+                          .rule = rule});
+}
+
+pd_status *pd_embedding_assign(pd_embedding *table, const pd_embedding_batch *batch, const float *values,
+                               const float *state) {
+  return run(&(batch_job){
+      .table = table, .batch = batch, .visit_stripe = assign_each, .input = values, .state = state});
+}
+
+pd_status *pd_embedding_remove(pd_embedding *table, const pd_embedding_batch *batch) {
+  return run(&(batch_job){.table = table, .batch = batch, .visit_stripe = forget_each});
+}

@@ -1,0 +1,159 @@
+#include "server/store/embedding/config.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+
+#include "common/embedding/keys.h"
+
+static const char *const optimizers[] = {"sgd", "adagrad", "rowwise_adagrad", "adam", "ftrl", NULL};
+static const char *const initializers[] = {"normal", "uniform", NULL};
+
+#define FIELD(field, ...) \
+  { .name = #field, .offset = offsetof(pd_embedding_config, field), __VA_ARGS__ }
+#define INT(field, low, high) FIELD(field, .minimum = (double)(low), .maximum = (double)(high))
+#define FLOAT(field, low, high) FIELD(field, .is_float = true, .minimum = (low), .maximum = (high))
+#define CHOICE(field, names) FIELD(field, .choices = (names), .maximum = PD_COUNT_OF(names) - 2)
+
+const pd_embedding_field pd_embedding_fields[] = {
+    INT(dim, 1, PD_EMBEDDING_MAX_DIM),
+    INT(shard_count, 1, PD_MAX_SHARDS),
+    INT(shard, 0, PD_MAX_SHARDS - 1),
+    CHOICE(initializer, initializers),
+    INT(seed, INT64_MIN, INT64_MAX),
+    FLOAT(init_mean, -FLT_MAX, FLT_MAX),
+    FLOAT(init_scale, 0, FLT_MAX),
+    CHOICE(optimizer, optimizers),
+    FLOAT(initial_accumulator, 0, FLT_MAX),
+    FLOAT(epsilon, 0, FLT_MAX),
+    FLOAT(beta1, 0, 1),
+    FLOAT(beta2, 0, 1),
+    FLOAT(l1, 0, FLT_MAX),
+    FLOAT(l2, 0, FLT_MAX),
+    INT(admit_after, 1, 1000000000),
+    INT(max_age, 0, 1000000000),  // ages have 31 bits, and a sweep must come by before one wraps
+    INT(max_bytes, 0, INT64_MAX),
+    {0},
+};
+
+#define EACH_FIELD(field) for (const pd_embedding_field *field = pd_embedding_fields; field->name; field++)
+#define VALUE(T, config, field) (*(T *)((char *)(config) + (field)->offset))
+
+typedef struct value_text {
+  char text[32];
+} value_text;
+
+static const char *format_value(const pd_embedding_config *config, const pd_embedding_field *field,
+                                value_text *buffer) {
+  if (field->is_float) {
+    snprintf(buffer->text, sizeof buffer->text, "%.7g", VALUE(float, config, field));
+    return buffer->text;
+  }
+  int64_t number = VALUE(int64_t, config, field);
+  if (field->choices && number >= 0 && (double)number <= field->maximum) return field->choices[number];
+  snprintf(buffer->text, sizeof buffer->text, "%" PRId64, number);
+  return buffer->text;
+}
+#define VALUE_TEXT(config, field) format_value(config, field, &(value_text){{0}})
+
+pd_status *pd_embedding_config_choose(pd_embedding_config *config, const pd_embedding_field *field,
+                                      pd_bytes choice) {
+  int64_t number = 0;
+  while (field->choices[number] && !pd_bytes_is(choice, field->choices[number])) number++;
+  PD_REQUIRE(field->choices[number], "there is no %s '%.*s'", field->name, PD_BYTES_ARGS(choice));
+  VALUE(int64_t, config, field) = number;
+  return NULL;
+}
+
+pd_status *pd_embedding_config_check(const pd_embedding_config *config) {
+  EACH_FIELD(field) {
+    double value = field->is_float ? VALUE(float, config, field) : (double)VALUE(int64_t, config, field);
+    PD_REQUIRE(value >= field->minimum && value <= field->maximum, "%s must be from %.10g to %.10g, not %s",
+               field->name, field->minimum, field->maximum, VALUE_TEXT(config, field));
+  }
+  PD_REQUIRE(config->shard < config->shard_count, "there is no shard %" PRId64 " among %" PRId64,
+             config->shard, config->shard_count);
+  PD_REQUIRE(config->beta1 < 1 && config->beta2 < 1, "beta1 and beta2 must be less than 1");
+  bool is_adagrad =
+      config->optimizer == PD_EMBEDDING_ADAGRAD || config->optimizer == PD_EMBEDDING_ROWWISE_ADAGRAD;
+  bool may_divide_by_zero =
+      config->optimizer == PD_EMBEDDING_ADAM || (is_adagrad && config->initial_accumulator == 0);
+  PD_REQUIRE(!may_divide_by_zero || config->epsilon > 0,
+             "epsilon must be more than 0, or a gradient of 0 would give NaN");
+  return NULL;
+}
+
+pd_status *pd_embedding_config_compare(const pd_embedding_config *existing,
+                                       const pd_embedding_config *wanted) {
+  EACH_FIELD(field) {
+    bool same = field->is_float ? VALUE(float, existing, field) == VALUE(float, wanted, field)
+                                : VALUE(int64_t, existing, field) == VALUE(int64_t, wanted, field);
+    if (same) continue;
+    return pd_error(PD_FAILED_PRECONDITION, "its %s is %s, not %s", field->name, VALUE_TEXT(existing, field),
+                    VALUE_TEXT(wanted, field));
+  }
+  return NULL;
+}
+
+size_t pd_embedding_state_size(const pd_embedding_config *config) {
+  switch (config->optimizer) {
+    case PD_EMBEDDING_SGD: return 0;
+    case PD_EMBEDDING_ROWWISE_ADAGRAD: return 1;
+    case PD_EMBEDDING_ADAGRAD: return (size_t)config->dim;
+    default: return 2 * (size_t)config->dim;
+  }
+}
+
+// Each mix gives two fractions of 24 bits, and so two values. Normal ones come by the Box-Muller transform.
+void pd_embedding_initial_values(const pd_embedding_config *config, int64_t key, float *values) {
+  const uint64_t stream = pd_key_mix(pd_key_mix((uint64_t)config->seed) ^ (uint64_t)key);
+  for (int64_t i = 0; i < config->dim; i += 2) {
+    uint64_t bits = pd_key_mix(stream + (uint64_t)i);
+    float u = (float)(int32_t)(bits >> 40) * 0x1p-24F, v = (float)(int32_t)(bits & 0xFFFFFF) * 0x1p-24F;
+    float x = 2 * u - 1, y = 2 * v - 1;
+    if (config->initializer == PD_EMBEDDING_NORMAL && config->init_scale > 0) {
+      float radius = sqrtf(-2 * logf(1 - u)), angle = 2 * (float)M_PI * v;
+      x = radius * cosf(angle);
+      y = radius * sinf(angle);
+    }
+    values[i] = config->init_mean + config->init_scale * x;
+    if (i + 1 < config->dim) values[i + 1] = config->init_mean + config->init_scale * y;
+  }
+}
+
+void pd_embedding_initial_state(const pd_embedding_config *config, float *state) {
+  size_t size = pd_embedding_state_size(config);
+  size_t sums = config->optimizer == PD_EMBEDDING_ADAM ? 0 : PD_MIN(size, (size_t)config->dim);
+  for (size_t i = 0; i < size; i++) state[i] = i < sums ? config->initial_accumulator : 0;
+}
+
+json_t *pd_embedding_config_to_json(const pd_embedding_config *config) {
+  json_t *object = json_object();
+  EACH_FIELD(field) {
+    json_t *value = field->is_float  ? json_real(VALUE(float, config, field))
+                    : field->choices ? json_string(VALUE_TEXT(config, field))
+                                     : json_integer(VALUE(int64_t, config, field));
+    if (json_object_set_new(object, field->name, value) != 0) {
+      json_decref(object);
+      return NULL;
+    }
+  }
+  return object;
+}
+
+pd_status *pd_embedding_config_from_json(const json_t *object, pd_embedding_config *out_config) {
+  EACH_FIELD(field) {
+    const json_t *value = json_object_get(object, field->name);
+    if (field->is_float && json_is_number(value)) {
+      VALUE(float, out_config, field) = (float)json_number_value(value);
+    } else if (field->choices && json_is_string(value)) {
+      PD_TRY(pd_embedding_config_choose(out_config, field, pd_bytes_of(json_string_value(value))));
+    } else {
+      PD_REQUIRE(!field->choices && json_is_integer(value), "%s is missing or of the wrong type",
+                 field->name);
+      VALUE(int64_t, out_config, field) = json_integer_value(value);
+    }
+  }
+  return pd_embedding_config_check(out_config);
+}

@@ -1,0 +1,69 @@
+// What is fixed when an embedding table is made. Each field is an attr of the op HashEmbeddingCreate.
+#pragma once
+
+#include <jansson.h>
+
+#include "common/base/status.h"
+
+// A row is followed by its optimizer's state.
+typedef enum pd_embedding_optimizer {
+  PD_EMBEDDING_SGD,              // none
+  PD_EMBEDDING_ADAGRAD,          // a row of sums of squares
+  PD_EMBEDDING_ROWWISE_ADAGRAD,  // one sum of mean squares
+  PD_EMBEDDING_ADAM,             // a row of first moments, and one of second moments
+  PD_EMBEDDING_FTRL,             // a row of sums of squares, and one of linear terms
+} pd_embedding_optimizer;
+
+typedef enum pd_embedding_initializer {
+  PD_EMBEDDING_NORMAL,   // init_scale is the standard deviation
+  PD_EMBEDDING_UNIFORM,  // within init_scale of init_mean
+} pd_embedding_initializer;
+
+enum { PD_EMBEDDING_MAX_DIM = 1 << 16 };
+
+typedef struct pd_embedding_config {
+  int64_t dim;
+  int64_t shard, shard_count;  // it holds the keys for which pd_key_shard gives `shard`
+
+  int64_t initializer, seed;
+  float init_mean, init_scale;
+
+  int64_t optimizer;
+  float initial_accumulator, epsilon, beta1, beta2, l1, l2;
+
+  int64_t admit_after;  // a key gets its row in the lookup that sees it for this time; at least 1
+  int64_t max_age;      // a key that is unused for more updates than this is dropped; 0: never
+  int64_t max_bytes;    // of this shard; 0: no limit
+} pd_embedding_config;
+
+typedef struct pd_embedding_field {
+  const char *name;
+  size_t offset;
+  bool is_float;               // else it is an int64_t
+  const char *const *choices;  // if its numbers have names; ends with NULL
+  double minimum, maximum;
+} pd_embedding_field;
+
+extern const pd_embedding_field pd_embedding_fields[];  // ends with a NULL name
+
+// Sets a field that has choices.
+PD_MUST_USE pd_status *pd_embedding_config_choose(pd_embedding_config *config,
+                                                  const pd_embedding_field *field, pd_bytes choice);
+
+// INVALID_ARGUMENT, naming the field.
+PD_MUST_USE pd_status *pd_embedding_config_check(const pd_embedding_config *config);
+
+// FAILED_PRECONDITION, naming the first field that differs.
+PD_MUST_USE pd_status *pd_embedding_config_compare(const pd_embedding_config *existing,
+                                                   const pd_embedding_config *wanted);
+
+// How many floats of optimizer state follow each row.
+size_t pd_embedding_state_size(const pd_embedding_config *config);
+
+// Fill in a new key's `dim` values, which depend on the seed and the key alone, and its optimizer state.
+void pd_embedding_initial_values(const pd_embedding_config *config, int64_t key, float *values);
+void pd_embedding_initial_state(const pd_embedding_config *config, float *state);
+
+// An object with a member for each field, which reads back exactly. NULL without memory.
+PD_MUST_USE json_t *pd_embedding_config_to_json(const pd_embedding_config *config);
+PD_MUST_USE pd_status *pd_embedding_config_from_json(const json_t *object, pd_embedding_config *out_config);

@@ -1,0 +1,1 @@
+$(BUILD)/obj/server/store/embedding/batch.o: FILE_FLAGS = $(VECTORISE)

@@ -1,0 +1,45 @@
+#include "server/store/embedding/slab.h"
+
+#include "common/base/alloc.h"
+
+#define MIN_BLOCK (256 * PD_KIB)
+#define MAX_BLOCK (8 * PD_MIB)
+
+// In the block's first cache line.
+typedef struct pd_slab_block {
+  struct pd_slab_block *older;
+  size_t size;
+} pd_slab_block;
+
+// A block adds about an eighth, and holds at least four such pieces.
+static bool add_block_locked(pd_slab *slab, size_t piece) {
+  size_t size = MIN_BLOCK;
+  while (size < PD_MIN(slab->bytes / 8, MAX_BLOCK) || size < 4 * piece + PD_CACHE_LINE) size *= 2;
+  pd_slab_block *block = pd_block_alloc(size);
+  if (!block) return false;
+  *block = (pd_slab_block){slab->newest, size};
+  slab->newest = block;
+  slab->used = PD_CACHE_LINE;
+  slab->bytes += size;
+  return true;
+}
+
+void *pd_slab_alloc(pd_slab *slab, size_t size) {
+  size = pd_align_up(size, PD_CACHE_LINE);
+  void *piece = NULL;
+  pthread_mutex_lock(&slab->mutex);
+  if ((slab->newest && slab->newest->size - slab->used >= size) || add_block_locked(slab, size)) {
+    piece = (char *)slab->newest + slab->used;
+    slab->used += size;
+  }
+  pthread_mutex_unlock(&slab->mutex);
+  return piece;
+}
+
+void pd_slab_destroy(pd_slab *slab) {
+  for (pd_slab_block *older, *block = slab->newest; block; block = older) {
+    older = block->older;
+    pd_block_free(block, block->size);
+  }
+  pthread_mutex_destroy(&slab->mutex);
+}

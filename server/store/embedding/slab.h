@@ -1,0 +1,20 @@
+// The memory of one embedding table: small pieces cut from large blocks, so that a big table sits on huge
+// pages. Pieces are freed only all together. Thread-safe.
+#pragma once
+
+#include <pthread.h>
+#include <stdatomic.h>
+
+#include "common/base/macros.h"
+
+// Zero it and initialise the mutex.
+typedef struct pd_slab {
+  pthread_mutex_t mutex;
+  struct pd_slab_block *newest;
+  size_t used;          // of the newest block
+  atomic_size_t bytes;  // of all blocks
+} pd_slab;
+
+// Uninitialised and aligned to a cache line. NULL without memory.
+PD_MUST_USE void *pd_slab_alloc(pd_slab *slab, size_t size);
+void pd_slab_destroy(pd_slab *slab);

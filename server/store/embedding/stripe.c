@@ -1,0 +1,110 @@
+#include "server/store/embedding/stripe.h"
+
+#include "common/base/alloc.h"
+
+enum {
+  VICTIM_SAMPLES = 16,
+  MIN_LISTED_REMOVALS = 4096,  // of a stripe; beyond this and its number of keys, a full scan is the shorter
+};
+
+static void read_clock(pd_stripe *stripe) {
+  stripe->now = (uint32_t)atomic_load_explicit(&stripe->table->step, memory_order_relaxed);
+}
+
+void pd_stripe_lock(pd_stripe *stripe) {
+  pthread_mutex_lock(&stripe->mutex);
+  read_clock(stripe);
+}
+
+bool pd_stripe_try_lock(pd_stripe *stripe) {
+  if (pthread_mutex_trylock(&stripe->mutex) != 0) return false;
+  read_clock(stripe);
+  return true;
+}
+
+void pd_stripe_unlock(pd_stripe *stripe) {
+  for (int kind = 0; kind < 2; kind++)
+    atomic_store_explicit(&stripe->shown_counts[kind], stripe->sections[kind].shelf.count,
+                          memory_order_relaxed);
+  atomic_store_explicit(&stripe->shown_evictions, stripe->evictions, memory_order_relaxed);
+  pthread_mutex_unlock(&stripe->mutex);
+}
+
+void pd_stripe_set_aside(pd_stripe *stripe, pd_section *section, uint32_t number) {
+  if (number < section->scanned || stripe->table->scan_spoilt) return;
+  const pd_shelf *shelf = &section->shelf;
+  size_t size = sizeof(pd_record) + shelf->payload_bytes;
+  if (!pd_reserve(&section->set_aside, &section->set_aside_capacity, section->set_aside_count + 1, size)) {
+    stripe->table->scan_spoilt = true;
+    return;
+  }
+  char *copy = section->set_aside + section->set_aside_count++ * size;
+  memcpy(copy, pd_shelf_record(shelf, number), sizeof(pd_record));
+  memcpy(copy + sizeof(pd_record), pd_shelf_payload(shelf, number), shelf->payload_bytes);
+}
+
+static void list_removal(pd_stripe *stripe, int64_t key) {
+  const pd_embedding *table = stripe->table;
+  size_t keys = (size_t)stripe->sections[0].shelf.count + stripe->sections[1].shelf.count;
+  bool is_wanted = (table->completed_epoch || table->scan_until) &&
+                   stripe->removed_count < PD_MAX(keys, MIN_LISTED_REMOVALS);
+  if (is_wanted &&
+      pd_reserve(&stripe->removed, &stripe->removed_capacity, stripe->removed_count + 1, sizeof key)) {
+    stripe->removed[stripe->removed_count++] = key;
+  } else {
+    stripe->unlisted_epoch = table->epoch;
+  }
+}
+
+void pd_stripe_remove(pd_stripe *stripe, pd_section *section, uint32_t number) {
+  pd_stripe_open(stripe, section, number);
+  list_removal(stripe, pd_shelf_record(&section->shelf, number)->key);
+  pd_shelf_remove(&section->shelf, number);
+}
+
+void pd_stripe_remove_key(pd_stripe *stripe, pd_section *section, int64_t key) {
+  uint32_t number = pd_shelf_find(&section->shelf, key);
+  if (number != PD_NO_RECORD) pd_stripe_remove(stripe, section, number);
+}
+
+void pd_stripe_evict(pd_stripe *stripe, pd_section *section, uint32_t number) {
+  stripe->evictions += section == &stripe->sections[PD_EMBEDDING_ROWS];
+  pd_stripe_remove(stripe, section, number);
+}
+
+static uint32_t next_number(const pd_shelf *shelf, uint32_t *cursor) {
+  if (*cursor >= shelf->end) *cursor = 0;
+  return (*cursor)++;
+}
+
+uint32_t pd_stripe_pick_victim(pd_stripe *stripe, pd_section *section) {
+  uint32_t victim = PD_NO_RECORD, greatest_age = 0;
+  for (int seen = 0; seen < VICTIM_SAMPLES;) {
+    uint32_t number = next_number(&section->shelf, &section->hand);
+    const pd_record *record = pd_shelf_record(&section->shelf, number);
+    if (!record->changed) continue;
+    uint32_t age = stripe->now - record->last_used;
+    if (!seen++ || age > greatest_age) {
+      victim = number;
+      greatest_age = age;
+    }
+  }
+  return victim;
+}
+
+uint32_t pd_stripe_add(pd_stripe *stripe, pd_section *section, int64_t key) {
+  if (section->shelf.count >= section->capacity)
+    pd_stripe_evict(stripe, section, pd_stripe_pick_victim(stripe, section));
+  uint32_t number = pd_shelf_add(&section->shelf, key);
+  if (number != PD_NO_RECORD)
+    *pd_shelf_record(&section->shelf, number) = (pd_record){key, stripe->now, stripe->table->epoch};
+  return number;
+}
+
+void pd_stripe_sweep(pd_stripe *stripe, pd_section *section, uint32_t *cursor, size_t count) {
+  for (size_t left = PD_MIN(count, section->shelf.end); left > 0; left--) {
+    uint32_t number = next_number(&section->shelf, cursor);
+    const pd_record *record = pd_shelf_record(&section->shelf, number);
+    if (record->changed && pd_stripe_is_too_old(stripe, record)) pd_stripe_evict(stripe, section, number);
+  }
+}

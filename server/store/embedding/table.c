@@ -1,0 +1,166 @@
+// Making and measuring a table, and the walks through all of it.
+#include <inttypes.h>
+
+#include "common/base/alloc.h"
+#include "server/store/embedding/stripe.h"
+
+enum {
+  CANDIDATE_SHARE = 8,      // candidates get this fraction of `max_bytes`
+  RECORDS_PER_LOCK = 4096,  // in a walk
+};
+
+static void free_table(pd_resource *resource) {
+  pd_embedding *table = (pd_embedding *)resource;
+  for (pd_stripe *stripe = table->stripes; stripe < table->stripes + PD_STRIPES; stripe++) {
+    for (int kind = 0; kind < 2; kind++) pd_shelf_destroy(&stripe->sections[kind].shelf);
+    pd_free(stripe->removed);
+    pthread_mutex_destroy(&stripe->mutex);
+  }
+  pd_slab_destroy(&table->slab);
+  pthread_rwlock_destroy(&table->gate);
+  pd_free(table);
+}
+
+const pd_resource_kind pd_embedding_kind = {0x70644861736845U, "paramd::HashEmbedding", free_table};
+
+// How many rows, and how many candidates, a stripe may hold.
+static pd_status *share_out(const pd_embedding_config *config, const size_t payload_bytes[2],
+                            uint32_t out_capacities[2]) {
+  out_capacities[0] = out_capacities[1] = UINT32_MAX;
+  if (!config->max_bytes) return NULL;
+  size_t bytes = (size_t)config->max_bytes / PD_STRIPES;
+  size_t for_candidates = config->admit_after > 1 ? bytes / CANDIDATE_SHARE : 0;
+  const size_t shares[2] = {bytes - for_candidates, for_candidates};
+  for (int kind = 0; kind < (config->admit_after > 1 ? 2 : 1); kind++) {
+    size_t each = payload_bytes[kind] + PD_RECORD_OVERHEAD;
+    PD_REQUIRE(shares[kind] >= each, "max_bytes is %" PRId64 ", too little for %d %s of %zu bytes",
+               config->max_bytes, PD_STRIPES, kind ? "candidates, in an eighth of it," : "rows", each);
+    out_capacities[kind] = (uint32_t)PD_MIN(shares[kind] / each, UINT32_MAX);
+  }
+  return NULL;
+}
+
+pd_status *pd_embedding_new(const pd_resource_key *key, const pd_embedding_config *config,
+                            pd_resource **out_table) {
+  PD_TRY(pd_embedding_config_check(config));
+  size_t dim = (size_t)config->dim, state_size = pd_embedding_state_size(config);
+  const size_t payload_bytes[2] = {(dim + state_size) * sizeof(float), sizeof(uint32_t)};
+  uint32_t capacities[2];
+  PD_TRY(share_out(config, payload_bytes, capacities));
+  pd_embedding *table = pd_malloc(sizeof *table);
+  if (!table) return pd_out_of_memory();
+  *table = (pd_embedding){.config = *config,
+                          .dim = dim,
+                          .state_size = state_size,
+                          .tracks_use = config->max_age || config->max_bytes,
+                          .slab.mutex = PTHREAD_MUTEX_INITIALIZER,
+                          .gate = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
+                          .epoch = 1};
+  for (pd_stripe *stripe = table->stripes; stripe < table->stripes + PD_STRIPES; stripe++) {
+    // It is held for microseconds, so a waiter spins before it sleeps.
+    *stripe = (pd_stripe){.mutex = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP, .table = table};
+    for (int kind = 0; kind < 2; kind++) {
+      pd_shelf_init(&stripe->sections[kind].shelf, &table->slab, payload_bytes[kind]);
+      stripe->sections[kind].capacity = capacities[kind];
+    }
+  }
+  return pd_resource_made(&table->resource, pd_resource_init(&table->resource, &pd_embedding_kind, key),
+                          out_table);
+}
+
+const pd_embedding_config *pd_embedding_config_of(const pd_embedding *table) {
+  return &table->config;
+}
+
+pd_embedding_stats pd_embedding_stats_of(const pd_embedding *table) {
+  pd_embedding_stats stats = {.bytes = (int64_t)table->slab.bytes, .step = table->step};
+  for (const pd_stripe *stripe = table->stripes; stripe < table->stripes + PD_STRIPES; stripe++) {
+    stats.rows += stripe->shown_counts[PD_EMBEDDING_ROWS];
+    stats.candidates += stripe->shown_counts[PD_EMBEDDING_CANDIDATES];
+    stats.evictions += stripe->shown_evictions;
+  }
+  return stats;
+}
+
+pd_status *pd_embedding_cannot_grow(const pd_embedding *table) {
+  pd_embedding_stats stats = pd_embedding_stats_of(table);
+  return pd_error(PD_RESOURCE_EXHAUSTED,
+                  "there is no memory for more keys in the embedding table '%s', which has %" PRId64
+                  " rows in %" PRId64 " bytes; max_bytes or max_age would bound it",
+                  table->resource.key.name.data, stats.rows, stats.bytes);
+}
+
+void pd_embedding_advance(pd_embedding *table, int64_t step) {
+  int64_t seen = table->step;
+  while (seen < step && !atomic_compare_exchange_weak(&table->step, &seen, step)) continue;
+}
+
+// ---- Walks ----
+
+static void enter(pd_stripe *stripe) {
+  pthread_rwlock_rdlock(&stripe->table->gate);
+  pd_stripe_lock(stripe);
+}
+
+static void leave(pd_stripe *stripe) {
+  pd_stripe_unlock(stripe);
+  pthread_rwlock_unlock(&stripe->table->gate);
+}
+
+static int64_t sweep_section(pd_stripe *stripe, pd_section *section) {
+  int64_t evicted = 0;
+  bool done = false;
+  for (uint32_t cursor = 0; !done;) {
+    enter(stripe);
+    int64_t before = stripe->evictions;
+    pd_stripe_sweep(stripe, section, &cursor, PD_MIN(section->shelf.end - cursor, RECORDS_PER_LOCK));
+    evicted += stripe->evictions - before;
+    done = cursor == section->shelf.end;
+    leave(stripe);
+  }
+  return evicted;
+}
+
+int64_t pd_embedding_sweep(pd_embedding *table) {
+  int64_t evicted = 0;
+  for (int i = 0; i < PD_STRIPES && table->config.max_age; i++) {
+    for (int kind = 0; kind < 2; kind++)
+      evicted += sweep_section(&table->stripes[i], &table->stripes[i].sections[kind]);
+  }
+  return evicted;
+}
+
+// Returns whether it has reached the end of the stripe.
+static bool export_some(pd_stripe *stripe, uint32_t *number, pd_embedding_page *page) {
+  const pd_shelf *shelf = &stripe->sections[PD_EMBEDDING_ROWS].shelf;
+  size_t dim = stripe->table->dim, state_size = stripe->table->state_size;
+  for (int seen = 0; seen < RECORDS_PER_LOCK && *number < shelf->end && page->count < page->capacity;
+       seen++, ++*number) {
+    const pd_record *record = pd_shelf_record(shelf, *number);
+    if (!record->changed || pd_stripe_is_too_old(stripe, record)) continue;
+    const float *row = pd_shelf_payload(shelf, *number);
+    page->keys[page->count] = record->key;
+    memcpy(page->values + page->count * dim, row, dim * sizeof *row);
+    if (state_size) memcpy(page->state + page->count * state_size, row + dim, state_size * sizeof *row);
+    page->count++;
+  }
+  return *number >= shelf->end;
+}
+
+// A cursor is a stripe, and in its low half the number of a record.
+pd_status *pd_embedding_export(pd_embedding *table, pd_embedding_page *page) {
+  int64_t index = page->cursor >> 32;
+  uint32_t number = (uint32_t)page->cursor;
+  PD_REQUIRE(index >= 0 && index < PD_STRIPES, "%" PRId64 " is not the cursor of a page", page->cursor);
+  for (page->count = 0; index < PD_STRIPES && page->count < page->capacity;) {
+    pd_stripe *stripe = &table->stripes[index];
+    enter(stripe);
+    if (export_some(stripe, &number, page)) {
+      index++;
+      number = 0;
+    }
+    leave(stripe);
+  }
+  page->cursor = index == PD_STRIPES ? -1 : index << 32 | number;
+  return NULL;
+}
