@@ -138,6 +138,13 @@ static size_t block_size(size_t size) {
   return pd_align_up(size, PD_MAX(step, PAGE));
 }
 
+size_t pd_block_footprint(size_t size) {
+#ifdef __SANITIZE_ADDRESS__
+  return size;
+#endif
+  return block_size(size);
+}
+
 static void *map_block(size_t size) {
   size_t slack = size >= HUGE_PAGE ? HUGE_PAGE : 0;
   char *mapped = mmap(NULL, size + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

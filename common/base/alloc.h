@@ -21,6 +21,9 @@ PD_MUST_USE bool pd_reserve(void *array, size_t *capacity, size_t needed, size_t
 PD_MUST_USE void *pd_block_alloc(size_t size);
 void pd_block_free(void *block, size_t size);
 
+// What a block of this size adds to the live bytes.
+size_t pd_block_footprint(size_t size);
+
 // Returns to the system the blocks that have not been reused since the previous call.
 void pd_block_trim(void);
 

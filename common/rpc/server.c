@@ -18,12 +18,14 @@ typedef struct route {
   const pd_rpc_method *method;  // NULL in the route that takes unknown methods
   void *service;
   void *registration;
+  pd_call_meter *meter;  // NULL without an observer
 } route;
 
 struct pd_rpc_server {
   pd_rpc *rpc;
   grpc_server *server;
   pd_rpc_refuse_fn *refuse;
+  const pd_rpc_observer *observer;
   route *routes;
   route unknown;
   pd_rpc_tally open_calls;
@@ -47,6 +49,8 @@ struct pd_rpc_call {
   int was_cancelled;
   stream_step reading, writing;
   bool sent_headers;
+  int64_t start;
+  size_t received_bytes, sent_bytes;
 
   grpc_call *call;
   grpc_metadata_array metadata;
@@ -106,23 +110,35 @@ static void start_batch(pd_rpc_call *call, const grpc_op *ops, size_t count, pd_
   release_call(call);
 }
 
+static void count_bytes(pd_rpc_call *call, grpc_byte_buffer *buffer, bool is_request) {
+  if (!call->route->meter || !buffer) return;
+  size_t size = grpc_byte_buffer_length(buffer);
+  *(is_request ? &call->received_bytes : &call->sent_bytes) += size;
+  call->server->observer->on_bytes(call->route->meter, is_request ? size : 0, is_request ? 0 : size);
+}
+
 // The operations that send `outgoing_buffer`, if there is one, after the headers that must come first.
 static size_t add_send_ops(pd_rpc_call *call, grpc_op *ops) {
   size_t count = 0;
   if (!call->sent_headers) ops[count++] = (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA};
   call->sent_headers = true;
+  count_bytes(call, call->outgoing_buffer, false);
   if (call->outgoing_buffer)
     ops[count++] =
         (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->outgoing_buffer};
   return count;
 }
 
-void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
+static void answer(pd_rpc_call *call, pd_status *status, const pd_status *in_body, pd_writer *message) {
   if (message && !status) status = pd_rpc_make_buffer(message, &call->outgoing_buffer);
   if (message) pd_writer_clear(message);
   grpc_slice details = status ? grpc_slice_from_copied_string(pd_status_message(status)) : grpc_empty_slice();
   grpc_op ops[4];
   size_t count = add_send_ops(call, ops);
+  if (call->route->meter) {
+    call->server->observer->on_answer(call->route->meter, call->start, status ? status : in_body,
+                                      call->received_bytes + call->sent_bytes);
+  }
   ops[count++] =
       (grpc_op){.op = GRPC_OP_SEND_STATUS_FROM_SERVER,
                 .data.send_status_from_server = {.status = (grpc_status_code)pd_status_code(status),
@@ -133,7 +149,17 @@ void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
   pd_status_release(status);
 }
 
+void pd_rpc_answer(pd_rpc_call *call, pd_status *status, pd_writer *message) {
+  answer(call, status, NULL, message);
+}
+
+void pd_rpc_answer_in_body(pd_rpc_call *call, pd_status *status, pd_writer *message) {
+  answer(call, NULL, status, message);
+  pd_status_release(status);
+}
+
 static pd_status *open_request(pd_rpc_call *call) {
+  count_bytes(call, call->request_buffer, true);
   return pd_rpc_read_buffer(call->request_buffer, &call->request_arena, &call->request);
 }
 
@@ -228,6 +254,7 @@ static void on_arrived(pd_rpc_event *event, bool ok) {
   }
   post(successor, call->server, call->route, call->queue);
   atomic_fetch_add(&call->server->open_calls.count, 1);
+  call->start = pd_now();
   atomic_store_explicit(&call->refs, 2, memory_order_relaxed);
   dispatch(call);
   // A call that was answered at once costs one batch. Only one that waits needs to hear of a cancellation.
@@ -290,14 +317,21 @@ pd_status *pd_rpc_server_new(pd_rpc *rpc, pd_rpc_refuse_fn *refuse, pd_rpc_serve
   return NULL;
 }
 
+void pd_rpc_server_observe(pd_rpc_server *server, const pd_rpc_observer *observer) {
+  server->observer = observer;
+}
+
 pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count,
                              void *service) {
   for (size_t i = 0; i < count; i++) {
     route *added = pd_malloc(sizeof *added);
     if (!added) return pd_out_of_memory();
-    *added = (route){server->routes, &methods[i], service,
-                     grpc_server_register_method(server->server, methods[i].path, NULL,
-                                                 GRPC_SRM_PAYLOAD_READ_INITIAL_BYTE_BUFFER, 0)};
+    *added =
+        (route){.next = server->routes,
+                .method = &methods[i],
+                .service = service,
+                .registration = grpc_server_register_method(server->server, methods[i].path, NULL,
+                                                            GRPC_SRM_PAYLOAD_READ_INITIAL_BYTE_BUFFER, 0)};
     server->routes = added;
   }
   return NULL;
@@ -336,7 +370,9 @@ pd_status *pd_rpc_server_listen(pd_rpc_server *server, pd_address *address) {
 
 pd_status *pd_rpc_server_start(pd_rpc_server *server) {
   grpc_server_start(server->server);
-  for (const route *own = server->routes; own; own = own->next) {
+  for (route *own = server->routes; own; own = own->next) {
+    if (server->observer)
+      own->meter = server->observer->meter_of(own->method ? own->method->path : "unknown");
     for (int i = 0; i < server->rpc->thread_count * POSTED_CALLS; i++) {
       pd_rpc_call *call = pd_malloc(sizeof *call);
       if (!call) return pd_out_of_memory();

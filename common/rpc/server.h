@@ -23,6 +23,17 @@ typedef pd_status *pd_rpc_refuse_fn(pd_bytes path);
 
 PD_MUST_USE pd_status *pd_rpc_server_new(pd_rpc *rpc, pd_rpc_refuse_fn *refuse, pd_rpc_server **out_server);
 
+// Hears of every call, on any thread.
+typedef struct pd_call_meter pd_call_meter;
+typedef struct pd_rpc_observer {
+  pd_call_meter *(*meter_of)(const char *path);
+  void (*on_bytes)(pd_call_meter *meter, size_t received, size_t sent);
+  void (*on_answer)(pd_call_meter *meter, int64_t start, const pd_status *status, size_t bytes);
+} pd_rpc_observer;
+
+// Before pd_rpc_server_start. `observer` outlives the server.
+void pd_rpc_server_observe(pd_rpc_server *server, const pd_rpc_observer *observer);
+
 // These two come before pd_rpc_server_start. `methods` and `service` outlive the server.
 PD_MUST_USE pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count,
                                          void *service);
@@ -57,6 +68,10 @@ typedef void pd_rpc_then_fn(void *context, bool ok);
 void pd_rpc_read(pd_rpc_call *call, pd_rpc_then_fn *then, void *context);
 PD_MUST_USE pd_status *pd_rpc_write(pd_rpc_call *call, pd_writer *message, pd_rpc_then_fn *then,
                                     void *context);
+
+// Ends the call with `message`, which has `status` inside it, so that only the observer sees a failure.
+// Consumes both.
+void pd_rpc_answer_in_body(pd_rpc_call *call, pd_status *status, pd_writer *message);
 
 // Ends the call with `status` if there is one. Else it sends `message` first, unless that is NULL. Consumes
 // both.

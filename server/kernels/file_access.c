@@ -4,6 +4,7 @@
 
 #include "common/base/alloc.h"
 #include "common/base/text.h"
+#include "server/runtime/executor.h"
 #include "server/runtime/runtime.h"
 
 typedef struct file_task {
@@ -36,6 +37,7 @@ void pd_start_on_file_thread(pd_context *context, pd_compute_fn *compute) {
   }
   *own = (file_task){.context = context, .compute = compute};
   context->may_block = true;
+  pd_context_waits_for(context, (pd_wait_facts){.kind = "file"});
   pd_pool_submit(context->session->runtime->file_pool, &own->task, run_file_task);
 }
 

@@ -155,6 +155,7 @@ static void start_run(call *own, const pd_function *function, pd_tensor **argume
                                  .step = own->context->step,
                                  .call_frame = &own->frame,
                                  .run_store = own->context->run_store,
+                                 .caller = own->context,
                                  .done = done,
                                  .context = own});
 }

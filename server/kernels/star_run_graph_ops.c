@@ -3,6 +3,7 @@
 #include "common/base/alloc.h"
 #include "server/kernels/star_run_graph.h"
 #include "server/kernels/support.h"
+#include "server/runtime/executor.h"
 #include "server/runtime/step.h"
 
 // ---- Clients ----
@@ -153,6 +154,8 @@ static void start(pd_context *context) {
   }
   own->context = context;
   own->awaited = 2;
+  const char *address = pd_attr_bytes(pd_attrs_of(context), "target").data;
+  pd_context_waits_for(context, (pd_wait_facts){.kind = "remote graph", .address = address});
   pd_status *status = start_call(own);
   if (status) {
     own->status = status;

@@ -1,4 +1,5 @@
 #include "server/kernels/support.h"
+#include "server/store/census.h"
 
 pd_status *pd_output_ints(pd_context *context, uint32_t output, pd_dims dims, const int64_t *values) {
   PD_TRY(pd_output_new(context, output, dims));
@@ -83,6 +84,8 @@ pd_status *pd_variable_borrow(pd_context *context, pd_variable_ref *ref, pd_borr
   PD_TRY(pd_variable_begin_read(ref, context->may_block, &value));
   pd_status *status = use(context, value);
   pd_variable_end_read(ref);
+  if (!status && context->kernel->output_count && context->outputs[0])
+    pd_count_read(&ref->variable->resource, pd_tensor_bytes(context->outputs[0]));
   return status;
 }
 

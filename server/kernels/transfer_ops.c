@@ -2,7 +2,9 @@
 #include <stdio.h>
 
 #include "common/base/alloc.h"
+#include "common/base/text.h"
 #include "server/kernels/support.h"
+#include "server/runtime/executor.h"
 #include "server/runtime/runtime.h"
 
 #define ROOT_SUFFIX "0:0"
@@ -91,9 +93,9 @@ typedef struct reception {
 
 static void finish_reception(reception *own, pd_status *status, pd_tensor *tensor) {
   pd_context *context = own->context;
-  pd_free(own);
   context->outputs[0] = tensor;
   pd_context_finish(context, status);
+  pd_free(own);  // the wait had its key
 }
 
 static void on_local_value(pd_waiter *waiter, pd_status *status, pd_tensor *tensor) {
@@ -104,6 +106,12 @@ static void on_remote_value(pd_remote_receive *remote, pd_status *status, pd_ten
   finish_reception(PD_CONTAINER_OF(remote, reception, remote), status, tensor);
 }
 
+static void list_as_waiting(pd_context *context, pd_key key, const char *address) {
+  pd_bytes rest = key.text, sender = pd_text_take(&rest, ';');
+  pd_context_waits_for(
+      context, (pd_wait_facts){.kind = "receive", .key = key.text, .peer = sender, .address = address});
+}
+
 static pd_status *receive_from_peer(reception *own, pd_key key) {
   pd_context *context = own->context;
   const endpoint *end = context->kernel->state;
@@ -112,6 +120,7 @@ static pd_status *receive_from_peer(reception *own, pd_key key) {
   if (cluster != end->cluster) sender = pd_cluster_find(cluster, pd_bytes_of(sender->job), sender->index);
   PD_REQUIRE(sender, "it receives from /job:%s/task:%d, which has left the cluster", end->sender->job,
              end->sender->index);
+  list_as_waiting(context, key, sender->address);
   own->remote = (pd_remote_receive){.from = sender,
                                     .step_id = context->step->id,
                                     .key = key.text,
@@ -132,6 +141,7 @@ static void start_receive(pd_context *context) {
   pd_key key = key_for(context, own->key_room);
   pd_step *step = context->step;
   if (!((const endpoint *)context->kernel->state)->sender) {
+    list_as_waiting(context, key, NULL);
     // A step's failure ends the waits in its own rendezvous, but not those in its host's.
     pd_rendezvous_receive(pd_step_rendezvous(step), key, step->host ? &step->cancel : NULL, &own->waiter,
                           on_local_value);

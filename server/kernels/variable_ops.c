@@ -4,6 +4,7 @@
 #include "server/kernels/handle.h"
 #include "server/kernels/update.h"
 #include "server/runtime/session.h"
+#include "server/store/census.h"
 
 // The shared_name with which TensorFlow asks for a new variable each time.
 #define ANONYMOUS_NAME "cd2c89b7-88b7-44c8-ad83-06c2a9158347"
@@ -67,6 +68,7 @@ static pd_status *variable_handle(pd_context *context) {
   pd_variable *variable;
   PD_TRY(pd_variable_new(spec.kind, &spec.key, spec.dtype, PD_ANY_SHAPE, &variable));
   spec.anonymous = &variable->resource;
+  pd_census_add(spec.anonymous, pd_attr_bytes(pd_attrs_of(context), "debug_name"));
   pd_status *status = pd_handle_new(context->session, &spec, &context->outputs[0]);
   pd_resource_release(variable);
   return status;
@@ -252,7 +254,7 @@ static pd_status *count_up_to(pd_context *context) {
 static const pd_op_def ops[] = {
     PD_OP("Variable", "-> ref:&dtype", NAMED, DECLARING(ref_variable, pd_ref_variable_kind)),
     PD_OP("VariableV2", "-> ref:&dtype", NAMED, DECLARING(ref_variable, pd_ref_variable_kind)),
-    // debug_name and allowed_devices only inform TensorFlow's own messages and placement.
+    // allowed_devices only informs TensorFlow's own placement.
     PD_OP("VarHandleOp", "-> resource:resource",
           NAMED " debug_name:string='' allowed_devices:list(string)=[]",
           DECLARING(variable_handle, pd_resource_variable_kind)),

@@ -3,14 +3,19 @@
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "server/runtime/dataflow.h"
+#include "server/runtime/events.h"
 #include "server/runtime/function.h"
 #include "server/runtime/runtime.h"
 #include "server/store/variable.h"
+#include "server/trace/profiler.h"
 
 // Handing a node to the pool and getting it back costs about a quarter of this.
 #define EXPENSIVE (80 * PD_MICROSECOND)
 // A node that used to be cheap may not be with an input of this size.
 #define LARGE_INPUT (512 * PD_KIB)
+// A profile of expensive ops has the nodes that cost this much, and those with a variable or a sizeable
+// input.
+#define WORTH_PROFILING (10 * PD_MICROSECOND)
 // How long a thread drives one run, and those inside it, before the rest goes to the back of the pool's
 // queue.
 #define DRIVING_SLICE (2 * PD_MILLISECOND)
@@ -33,10 +38,13 @@ typedef struct flight {
   pd_node *node;
   pd_status *status;
   int64_t start, end;
+  pd_waiting waiting;
+  pd_resource *awaited;
 } flight;
 
 struct run {
   pd_run_options options;
+  const pd_run_options *observed;  // its own or a caller's, whichever has an observer; else NULL
   // NULL: nobody drives. Else somebody does, and this is a stack of completed flights that ends in
   // &inbox_end.
   _Atomic(flight *) inbox;
@@ -47,7 +55,10 @@ struct run {
   pd_context context;  // for inline nodes
   pd_task resume;
   size_t in_flight;
+  int64_t start;  // 0 unless the profiler was on
   bool measures_all, failed;
+  pd_profile_level profile_level;
+  bool is_watched;  // by either of `measures_all` and `profile_level`
 };
 
 static flight inbox_end;
@@ -87,7 +98,7 @@ PD_INLINE pd_status *check_outputs(const pd_node *node, pd_tensor *const *output
   return NULL;
 }
 
-static void record_time(run *own, pd_node *node, int64_t start, int64_t end, bool ran_on_pool) {
+static void record_time(pd_node *node, int64_t start, int64_t end) {
   if (!(node->flags & PD_OP_CHEAP)) {
     // Capped, so that one pre-empted execution does not make a node expensive.
     int64_t old = atomic_load_explicit(&node->cost, memory_order_relaxed),
@@ -95,8 +106,11 @@ static void record_time(run *own, pd_node *node, int64_t start, int64_t end, boo
     atomic_store_explicit(&node->cost, (uint32_t)(old == PD_COST_UNKNOWN ? sample : (3 * old + sample) / 4),
                           memory_order_relaxed);
   }
-  if (own->options.observe)
-    own->options.observe(own->options.context, &(pd_node_event){node, start, end, ran_on_pool});
+}
+
+static void report(const run *own, const pd_node_event *event, bool to_profiler) {
+  if (own->observed) own->observed->observe(own->observed->context, event);
+  if (to_profiler) pd_profile_node(own->options.plan, event);
 }
 
 static void fail(run *own, const pd_node *node, pd_status *status) {
@@ -127,6 +141,11 @@ static bool hand_back(flight *out, pd_status *status) {
   run *own = out->run;
   out->status = status;
   out->end = pd_now();
+  bool profiling = pd_profile_level_now() != PD_PROFILE_OFF;
+  if (PD_UNLIKELY(own->observed || profiling)) {
+    report(own, &(pd_node_event){out->node, out->start, out->end, out->context.may_block, &out->context},
+           profiling);
+  }
   flight *top = atomic_load_explicit(&own->inbox, memory_order_relaxed);
   do {
     out->next = top ? top : &inbox_end;
@@ -134,9 +153,31 @@ static bool hand_back(flight *out, pd_status *status) {
   return top == NULL;
 }
 
+static void stop_waiting(flight *out) {
+  pd_waiting_end(&out->waiting);
+  pd_resource_release(out->awaited);
+  out->awaited = NULL;
+}
+
+void pd_context_waits_for(pd_context *context, pd_wait_facts facts) {
+  flight *out = PD_CONTAINER_OF(context, flight, context);
+  stop_waiting(out);
+  facts.node = out->node->name;
+  facts.op = context->kernel->op->def->name;
+  facts.step_id = context->step->id;
+  pd_waiting_begin(&out->waiting, &facts);
+}
+
+void pd_context_waits_on(pd_context *context, const char *kind, pd_resource *resource) {
+  pd_resource_retain(resource);
+  pd_context_waits_for(context, (pd_wait_facts){.kind = kind, .key = resource->key.name});
+  PD_CONTAINER_OF(context, flight, context)->awaited = resource;
+}
+
 void pd_context_finish(pd_context *context, pd_status *status) {
   flight *out = PD_CONTAINER_OF(context, flight, context);
   run *own = out->run;
+  stop_waiting(out);
   if (hand_back(out, status)) drive(own, false);
 }
 
@@ -182,7 +223,7 @@ static void land_all(run *own, flight *stack) {
   }
   for (flight *next, *out = in_order; out; out = next) {
     next = out->next;
-    record_time(own, out->node, out->start, out->end, out->context.may_block);
+    record_time(out->node, out->start, out->end);
     complete(own, out->iteration, out->node, out->status, out->context.is_dead, true);
     own->in_flight--;
     pd_free(out);
@@ -195,17 +236,24 @@ static void land_all(run *own, flight *stack) {
 PD_INLINE pd_status *try_inline(run *own, pd_iteration *iteration, pd_node *node, int64_t cost) {
   pd_context *context = &own->context;
   const pd_kernel *kernel = node->kernel;
-  bool has_variable = false, has_large_input = false;
+  bool has_variable = false, has_sizeable_input = false, has_large_input = false;
   for (uint32_t i = 0; i < node->input_count; i++) {
     const pd_tensor *input = context->inputs[i];
     if (PD_LIKELY(!input || (input->dtype != PD_VARIABLE_REF && input->count < 1024))) continue;
+    has_sizeable_input = true;
     has_variable |= input->dtype == PD_VARIABLE_REF;
     has_large_input |= pd_tensor_bytes(input) >= LARGE_INPUT;
   }
   bool may_be_slow = !(node->flags & PD_OP_CHEAP) && !pd_kernel_is_async(kernel);
   if (may_be_slow && (cost > EXPENSIVE || has_large_input)) return pd_would_block();
 
-  bool measure = own->measures_all || (may_be_slow && cost > EXPENSIVE / 40);
+  bool measure = may_be_slow && cost > EXPENSIVE / 40, to_profiler = false;
+  if (PD_UNLIKELY(own->is_watched)) {
+    bool is_notable = has_sizeable_input || cost > WORTH_PROFILING ||
+                      (node->input_count && kernel->inputs[0].dtype == PD_RESOURCE);
+    to_profiler = own->profile_level == PD_PROFILE_ALL || (own->profile_level && may_be_slow && is_notable);
+    measure |= own->measures_all || to_profiler;
+  }
   int64_t start = measure || pd_kernel_is_async(kernel) ? pd_now() : 0;
   pd_status *status = has_variable ? read_variable_inputs(context) : NULL;
   if (PD_UNLIKELY(pd_kernel_is_async(kernel)) && !status) {
@@ -217,7 +265,11 @@ PD_INLINE pd_status *try_inline(run *own, pd_iteration *iteration, pd_node *node
   }
   if (!status) status = kernel->compute(context);
   if (PD_UNLIKELY(status) && status == pd_would_block()) return status;
-  if (measure) record_time(own, node, start, pd_now(), false);
+  if (measure) {
+    pd_node_event event = {node, start, pd_now(), false, context};
+    record_time(node, start, event.end);
+    report(own, &event, to_profiler);
+  }
   complete(own, iteration, node, status, context->is_dead, true);
   return NULL;
 }
@@ -265,6 +317,7 @@ static bool run_ready_nodes(run *own, int64_t *slice, flight **kept) {
 static void finish(run *own) {
   pd_run_options options = own->options;
   pd_status *status = own->failed ? pd_status_retain(pd_cancel_reason(&options.step->cancel)) : NULL;
+  if (PD_UNLIKELY(own->start)) pd_profile_run(&options, own->start);
   pd_dataflow_clear(&own->flow);
   pd_store_free(own->store);
   pd_free(own);
@@ -281,6 +334,8 @@ static flight *drive_until_idle(run *own, int64_t *slice, bool on_pool) {
   flight *kept = NULL;
   pd_pool *pool = own->context.pool;
   for (;;) {
+    own->profile_level = pd_profile_level_now();
+    own->is_watched = own->measures_all || own->profile_level;
     if (atomic_load_explicit(&own->inbox, memory_order_relaxed) != &inbox_end) {
       land_all(own, atomic_exchange(&own->inbox, &inbox_end));
     }
@@ -325,7 +380,10 @@ void pd_run_start(const pd_run_options *options) {
                            .call_frame = options->call_frame,
                            .run_store = options->run_store ? options->run_store : &own->store,
                            .pool = options->session->runtime->pool},
-               .measures_all = options->observe || earlier_runs % MEASURE_EVERY == 1};
+               .start = pd_profile_level_now() ? pd_now() : 0};
+  if (options->caller) own->observed = PD_CONTAINER_OF(options->caller, flight, context)->run->observed;
+  if (options->observe) own->observed = &own->options;
+  own->measures_all = own->observed || earlier_runs % MEASURE_EVERY == 1;
   pd_status *status = pd_dataflow_init(&own->flow, options->plan);
   if (status) pd_step_fail(options->step, status);
   own->failed = pd_cancel_reason(&options->step->cancel) != NULL;

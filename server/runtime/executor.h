@@ -11,11 +11,14 @@
 #pragma once
 
 #include "server/runtime/plan.h"
+#include "server/store/store.h"
+#include "server/trace/waiting.h"
 
 typedef struct pd_node_event {
   const pd_node *node;
   int64_t start, end;
-  bool ran_on_pool;  // handed over as expensive, or because it would have blocked
+  bool ran_on_pool;           // handed over as expensive, or because it would have blocked
+  const pd_context *context;  // with its outputs, and the inputs that it did not take
 } pd_node_event;
 
 typedef struct pd_run_options {
@@ -25,12 +28,20 @@ typedef struct pd_run_options {
   pd_step *step;
   pd_call_frame *call_frame;  // optional; likewise
   pd_run_store *run_store;    // the caller's, for a nested run; else NULL
+  pd_context *caller;         // the asynchronous kernel that starts a nested run; else NULL
   // Called exactly once, on any thread, possibly before pd_run_start returns. Owns `status`.
   void (*done)(void *context, pd_status *status);
-  // Optional. Called by the driver for each node that ran.
+  // Optional. Called for each node that ran, also in nested runs, on the thread where it ended.
   void (*observe)(void *context, const pd_node_event *event);
   void *context;
 } pd_run_options;
 
 // Drives the run on this thread for as long as its nodes are cheap.
 void pd_run_start(const pd_run_options *options);
+
+// For an asynchronous kernel, before it can finish: lists it among the waits until pd_context_finish. The
+// node, op and step are filled in. A second call replaces the first.
+void pd_context_waits_for(pd_context *context, pd_wait_facts facts);
+
+// Likewise, with the resource's name as the key.
+void pd_context_waits_on(pd_context *context, const char *kind, pd_resource *resource);

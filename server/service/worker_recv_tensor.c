@@ -1,14 +1,17 @@
 // RecvTensor, as a server: the call waits in its step's rendezvous, often from before the step has begun.
 #include <inttypes.h>
 
+#include "common/base/text.h"
 #include "server/service/worker_codec.h"
 #include "server/service/worker_service.h"
+#include "server/trace/waiting.h"
 
 // In the call's arena.
 typedef struct receiver {
   pd_waiter waiter;
   pd_rpc_call *call;
   pd_step *step;
+  pd_waiting waiting;
 } receiver;
 
 // A session may know this task by another name, so only the device's number and incarnation count.
@@ -29,11 +32,18 @@ static pd_status *check_sender(const pd_runtime *runtime, pd_bytes key) {
 
 static void answer(pd_waiter *waiter, pd_status *status, pd_tensor *tensor) {
   receiver *own = PD_CONTAINER_OF(waiter, receiver, waiter);
+  pd_waiting_end(&own->waiting);
   pd_writer reply = {0};
   if (!status) pd_write_recv_tensor_response(&reply, tensor);
   pd_tensor_release(tensor);
   pd_step_release(own->step);
   pd_rpc_answer(own->call, status, &reply);
+}
+
+static pd_bytes receiver_of(pd_bytes key) {
+  pd_text_take(&key, ';');
+  pd_text_take(&key, ';');
+  return pd_text_take(&key, ';');
 }
 
 static pd_status *start_waiting(pd_worker_service *service, pd_rpc_call *call) {
@@ -46,6 +56,10 @@ static pd_status *start_waiting(pd_worker_service *service, pd_rpc_call *call) {
   if (!own) return pd_out_of_memory();
   own->call = call;
   PD_TRY(pd_step_acquire(&service->runtime->steps, request.step_id, &own->step));
+  pd_waiting_begin(&own->waiting, &(pd_wait_facts){.kind = "RecvTensor",
+                                                   .key = request.key,
+                                                   .peer = receiver_of(request.key),
+                                                   .step_id = request.step_id});
   pd_rendezvous_receive(&own->step->rendezvous, pd_key_of(request.key), pd_rpc_cancel(call), &own->waiter,
                         answer);
   return NULL;

@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include "common/base/alloc.h"
+#include "server/store/census.h"
 
 struct pd_store {
   atomic_int refs;
@@ -22,6 +23,7 @@ pd_status *pd_resource_init(pd_resource *resource, const pd_resource_kind *kind,
 void pd_resource_release(void *resource) {
   pd_resource *own = resource;
   if (!own || atomic_fetch_sub(&own->refs, 1) != 1) return;
+  pd_census_remove(own);
   pd_store *store = own->known_to;
   if (store) {
     pthread_mutex_lock(&store->anonymous_mutex);
@@ -94,6 +96,7 @@ static pd_resource *find_locked(const pd_table *table, const pd_resource_key *ke
 }
 
 void pd_store_introduce(pd_store *store, pd_resource *resource) {
+  pd_census_add(resource, (pd_bytes){0});
   resource->known_to = pd_store_retain(store);
   pthread_mutex_lock(&store->anonymous_mutex);
   pd_table_insert(&store->anonymous, &resource->entry, hash_key(&resource->key));
@@ -127,9 +130,12 @@ pd_resource *pd_store_add(pd_store *store, pd_resource *resource) {
   if (!earlier) pd_table_insert(&store->resources, &resource->entry, hash);
   pd_resource_retain(earlier ? earlier : resource);
   pthread_rwlock_unlock(&store->lock);
-  if (!earlier) return resource;
-  pd_resource_release(resource);
-  return earlier;
+  if (earlier) {
+    pd_resource_release(resource);
+    return earlier;
+  }
+  pd_census_add(resource, (pd_bytes){0});
+  return resource;
 }
 
 pd_status *pd_store_list(pd_store *store, pd_resource_list *out_list) {

@@ -5,6 +5,7 @@
 
 #include <stdatomic.h>
 
+#include "common/base/list.h"
 #include "common/base/status.h"
 #include "common/base/table.h"
 
@@ -23,12 +24,22 @@ typedef struct pd_resource_key {
   pd_bytes container, name;
 } pd_resource_key;
 
+// See census.h.
+typedef struct pd_census_entry {
+  _Atomic uint64_t reads, read_bytes, writes, written_bytes;
+  uint64_t id;  // 0 until it is listed; never reused
+  char *label;  // optional
+  pd_link link;
+  size_t last_seen_bytes;  // for the one thread that reports, when it finds the resource locked
+} pd_census_entry;
+
 // The first member of every kind of resource.
 struct pd_resource {
   atomic_int refs;
   const pd_resource_kind *kind;
   pd_resource_key key;  // its texts are owned and terminated
   pd_table_entry entry;
+  pd_census_entry census;
   pd_store *known_to;  // see pd_store_introduce
   void (*on_removed)(
       pd_resource *resource);  // optional: called, with no lock held, once it has lost its name

@@ -2,6 +2,7 @@
 
 #include "common/base/alloc.h"
 #include "server/store/capture.h"
+#include "server/store/census.h"
 
 // About 20 us of copying.
 #define MAX_INLINE_COPY (256 * PD_KIB)
@@ -104,6 +105,7 @@ pd_status *pd_variable_read(pd_variable_ref *ref, bool may_block, pd_tensor **ou
     *out_value = pd_tensor_retain((pd_tensor *)value);
   }
   pd_variable_end_read(ref);
+  if (!status) pd_count_read(&ref->variable->resource, pd_tensor_bytes(*out_value));
   return status;
 }
 
@@ -218,6 +220,11 @@ static bool follows_moment(const pd_update *update) {
   return false;
 }
 
+static size_t bytes_touched(const pd_tensor *value, const pd_rows *rows) {
+  size_t bytes = pd_tensor_bytes(value);
+  return rows && bytes && value->rank ? bytes / (size_t)value->sizes[0] * (size_t)rows->count : bytes;
+}
+
 pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block) {
   pd_tensor *fresh[PD_MAX_UPDATED] = {0};
   pd_status *status = NULL;
@@ -238,6 +245,7 @@ pd_status *pd_update_open(pd_update *update, const pd_rows *rows, bool may_block
       pd_tensor_release(fresh[i]);
       continue;
     }
+    pd_count_write(&variable->resource, bytes_touched(variable->value, rows));
     variable->copy_on_read |= rows != NULL;
     if (!fresh[i]) continue;
     if (rows) {
@@ -255,6 +263,7 @@ void pd_update_replace(pd_update *update, pd_tensor *value) {
   set_value_aside(variable, update->step, true);
   if (variable->capture && follows_moment(update))
     pd_status_release(pd_capture_before_write(variable->capture, NULL, true));
+  pd_count_write(&variable->resource, pd_tensor_bytes(value));
   update->previous[0] = variable->value;
   variable->value = pd_tensor_retain(value);
   atomic_store_explicit(&variable->initialized, true, memory_order_release);

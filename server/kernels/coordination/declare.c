@@ -4,7 +4,9 @@
 
 #include "common/base/alloc.h"
 #include "server/kernels/coordination/waiting.h"
+#include "server/runtime/executor.h"
 #include "server/runtime/runtime.h"
+#include "server/store/queue.h"
 
 typedef struct declaration {
   pd_resource_key key;
@@ -120,6 +122,8 @@ pd_status *pd_use_resource(pd_context *context) {
   pd_resource *resource = NULL;
   PD_TRY(context->inputs[0]->dtype == PD_VARIABLE_REF ? find_by_ref(context, op->kind, &resource)
                                                       : pd_input_resource(context, 0, op->kind, &resource));
+  if (pd_kernel_is_async(context->kernel))
+    pd_context_waits_on(context, op->kind == &pd_queue_kind ? "queue" : "accumulator", resource);
   pd_status *status = op->use(context, resource);
   pd_resource_release(resource);
   return status;

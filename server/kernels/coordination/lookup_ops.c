@@ -5,6 +5,7 @@
 #include "server/kernels/file_access.h"
 #include "server/kernels/rows.h"
 #include "server/runtime/step.h"
+#include "server/store/census.h"
 #include "server/store/lookup.h"
 
 enum { KEYS = 1, VALUES = 2 };  // inputs; the defaults of a search count as its values
@@ -164,6 +165,7 @@ static pd_status *find(pd_context *context, pd_lookup *table) {
   if (has_one_each && table->spec.style == PD_LOOKUP_MUTABLE) job.default_stride = table->value_size;
   PD_TRY(pd_output_new(context, 0, all_values));
   job.out = context->outputs[0];
+  pd_count_read(&table->resource, pd_tensor_bytes(job.out));
   pd_parallel_for(context->pool, job.keys->count / table->key_size,
                   KEY_COST + (size_t)table->value_size * pd_dtype_size(job.out->dtype), search_range, &job);
   return NULL;
@@ -191,7 +193,9 @@ static pd_status *check_mutable(const pd_lookup *table) {
 static pd_status *insert(pd_context *context, pd_lookup *table) {
   PD_TRY(check_entries(context, table));
   PD_TRY(check_mutable(table));
-  return table->methods->insert(table, context->inputs[KEYS], context->inputs[VALUES], context->may_block);
+  PD_TRY(table->methods->insert(table, context->inputs[KEYS], context->inputs[VALUES], context->may_block));
+  pd_count_write(&table->resource, pd_tensor_bytes(context->inputs[VALUES]));
+  return NULL;
 }
 
 static pd_status *remove_keys(pd_context *context, pd_lookup *table) {

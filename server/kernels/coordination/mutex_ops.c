@@ -2,6 +2,7 @@
 #include "common/base/alloc.h"
 #include "server/kernels/coordination/declare.h"
 #include "server/kernels/coordination/waiting.h"
+#include "server/runtime/executor.h"
 #include "server/runtime/runtime.h"
 #include "server/store/mutex.h"
 
@@ -63,6 +64,7 @@ static pd_status *begin_lock(pd_context *context) {
   pd_status *status = own ? NULL : pd_out_of_memory();
   if (own) {
     *own = (locker){{.cancel = &context->step->cancel, .done = on_granted}, context};
+    pd_context_waits_on(context, "mutex", mutex);
     pd_mutex_acquire(mutex, &own->wait);
   }
   pd_resource_release(mutex);

@@ -5,7 +5,9 @@
 
 #include "common/base/alloc.h"
 #include "common/base/log.h"
+#include "common/base/system.h"
 #include "server/runtime/runtime.h"
+#include "server/trace/calls.h"
 
 // On one connection. Far above any useful depth of pipelining.
 enum { MAX_OPEN_CALLS = 1 << 16 };
@@ -13,6 +15,7 @@ enum { MAX_OPEN_CALLS = 1 << 16 };
 struct pd_star_door {
   pd_star_door_options options;
   char peer[64];
+  pd_call_meter *meter;
   pd_star_connection *connection;
   atomic_int refs;        // the open connection, and each call
   pthread_mutex_t mutex;  // guards the next
@@ -25,7 +28,9 @@ typedef struct star_call {
   pd_star_door *door;
   uint32_t id;
   bool started;
-  struct star_call *next_to_cancel;  // for on_closed
+  int64_t start;
+  size_t received_bytes, sent_bytes;  // of chunks
+  struct star_call *next_to_cancel;   // for on_closed
   atomic_int refs;
   pd_cancel cancel;
   pd_native_run run;
@@ -70,6 +75,8 @@ static void finish_call(star_call *call, pd_status *status) {
   pthread_mutex_lock(&door->mutex);
   pd_table_remove(&door->calls, &call->entry);
   pthread_mutex_unlock(&door->mutex);
+  pd_call_meter_move(door->meter, call->received_bytes, call->sent_bytes);
+  pd_call_meter_end(door->meter, call->start, status, call->received_bytes + call->sent_bytes);
   send_done(door, call->id, status);
   release_call(call);
 }
@@ -79,6 +86,7 @@ static void on_fetch(pd_native_run *run, pd_outgoing *fetch) {
   pd_writer frames = {0};
   pd_star_write_tensor(&frames, call->id, fetch);
   pd_outgoing_clear(fetch);
+  call->sent_bytes += pd_writer_size(&frames);
   pd_star_send(call->door->connection, call->id, &frames, true);
 }
 
@@ -96,7 +104,7 @@ static void open_call(pd_star_door *door, uint32_t id, const pd_run_head *head) 
     send_done(door, id, pd_out_of_memory());
     return;
   }
-  *call = (star_call){.door = door, .id = id, .refs = 1};
+  *call = (star_call){.door = door, .id = id, .start = pd_now(), .refs = 1};
   pd_cancel_init(&call->cancel);
   atomic_fetch_add(&door->refs, 1);
   pthread_mutex_lock(&door->mutex);
@@ -129,6 +137,7 @@ static pd_status *continue_call(star_call *call, const pd_star_header *header, p
   PD_REQUIRE(!call->started, "call %u has a frame after its start", call->id);
   pd_status *status;
   if (header->type == PD_STAR_CHUNK) {
+    call->received_bytes += meta.size + header->payload_size;
     pd_chunk chunk;
     status = pd_read_chunk(pd_reader_of(meta), NULL, &chunk);
     if (!status) status = pd_native_run_feed(&call->run, &chunk, header->payload_size, out_payload);
@@ -207,7 +216,10 @@ pd_status *pd_star_door_new(pd_loop *loop, int socket, const pd_star_door_option
     close(socket);
     return pd_out_of_memory();
   }
-  *door = (pd_star_door){.options = *options, .refs = 1, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  *door = (pd_star_door){.options = *options,
+                         .meter = pd_call_meter_of("Star/RunGraph"),
+                         .refs = 1,
+                         .mutex = PTHREAD_MUTEX_INITIALIZER};
   snprintf(door->peer, sizeof door->peer, "%s", options->peer);
   pd_status *status = pd_star_new(
       loop, socket, &(pd_star_options){&handler, on_closed, door, .pushes_back = true}, &door->connection);

@@ -1,0 +1,47 @@
+#include "server/store/census.h"
+
+#include <pthread.h>
+
+#include "common/base/alloc.h"
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static pd_list resources;
+static uint64_t last_id;
+
+void pd_census_add(pd_resource *resource, pd_bytes label) {
+  pd_census_entry *entry = &resource->census;
+  pthread_mutex_lock(&mutex);
+  if (!entry->id) {
+    entry->id = ++last_id;
+    entry->label = label.size ? pd_strdup(label) : NULL;  // without memory, it goes by its name
+    pd_list_append(&resources, &entry->link);
+  }
+  pthread_mutex_unlock(&mutex);
+}
+
+void pd_census_remove(pd_resource *resource) {
+  if (!resource->census.id) return;
+  pthread_mutex_lock(&mutex);
+  pd_list_remove(&resources, &resource->census.link);
+  pthread_mutex_unlock(&mutex);
+  pd_free(resource->census.label);
+}
+
+// Fails if the last holder has let go, and is on its way to pd_census_remove.
+static bool try_retaining(pd_resource *resource) {
+  int refs = resource->refs;
+  while (refs && !atomic_compare_exchange_weak(&resource->refs, &refs, refs + 1)) {
+  }
+  return refs != 0;
+}
+
+pd_status *pd_census_list(pd_resource_list *out_list) {
+  pthread_mutex_lock(&mutex);
+  *out_list = (pd_resource_list){pd_calloc(resources.count + 1, sizeof(pd_resource *)), 0};
+  for (pd_link *link = resources.first; link && out_list->items; link = link->next) {
+    pd_resource *resource = PD_CONTAINER_OF(link, pd_resource, census.link);
+    if (try_retaining(resource)) out_list->items[out_list->count++] = resource;
+  }
+  pthread_mutex_unlock(&mutex);
+  return out_list->items ? NULL : pd_out_of_memory();
+}
