@@ -33,5 +33,8 @@ typedef struct pd_part {
   pd_status *(*stop)(pd_daemon *daemon);
 } pd_part;
 
-// Logs the reason, and leaves the main loop. On the main thread.
+// UNAVAILABLE, which tells TensorFlow that the ps was pre-empted, and that it may come back.
+PD_NEW_ERROR pd_status *pd_shutting_down(void);
+
+// Logs the reason, drains and leaves the main loop. From that loop only.
 void pd_daemon_exit(pd_daemon *daemon, const char *reason);

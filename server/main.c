@@ -10,14 +10,16 @@
 #include "server/daemon.h"
 
 // They start from the top and stop from the bottom. Each is a pd_NAME_part, defined in parts/.
-#define PARTS(PART)                                                    \
-  PART(process) /* limits and malloc, before there are threads */      \
-  PART(signals) /* SIGTERM and SIGINT */                               \
-  PART(runtime) /* network threads, peers, pool and store */           \
-  PART(port)    /* the gRPC port; once it has stopped, nothing runs */ \
-  PART(worker)  /* WorkerService */                                    \
-  PART(native)  /* paramd.v1 and Star */                               \
-  PART(serving) /* takes calls; its stop fails those that still wait */
+#define PARTS(PART)                                                      \
+  PART(process)  /* limits and malloc, before there are threads */       \
+  PART(lifetime) /* signals, --idle-exit and draining */                 \
+  PART(runtime)  /* network threads, peers, pool and store */            \
+  PART(port)     /* the gRPC port; once it has stopped, nothing runs */  \
+  PART(worker)   /* WorkerService */                                     \
+  PART(native)   /* paramd.v1 and Star */                                \
+  PART(health)   /* probes the gRPC port */                              \
+  PART(serving)  /* takes calls; its stop fails those that still wait */ \
+  PART(systemd)  /* readiness, status and watchdog */
 
 #define DECLARE(name) extern const pd_part pd_##name##_part;
 #define LIST(name) &pd_##name##_part,
@@ -69,8 +71,7 @@ static int run(pd_daemon *daemon) {
   pd_cancel_init(&daemon->draining);
   pd_cancel_init(&daemon->stopping);
   int exit_code = report(start_and_serve(daemon), EXIT_FAILURE);
-  // UNAVAILABLE tells TensorFlow that the ps was pre-empted, and that it may come back.
-  pd_cancel_fire(&daemon->draining, pd_error(PD_UNAVAILABLE, "paramd is shutting down"));
+  pd_cancel_fire(&daemon->draining, pd_shutting_down());
   for (size_t i = PD_COUNT_OF(parts); i-- > 0;) {
     if (parts[i]->stop) exit_code |= report(parts[i]->stop(daemon), EXIT_FAILURE);
   }

@@ -22,6 +22,12 @@ const pd_setting pd_setting_table[] = {
     {"step-timeout", "TIME", DURATION(step_timeout, PD_MILLISECOND),
      "for all subgraphs of a paramd.v1 step to arrive", .fallback = "60s"},
 
+    HEADING("Stopping"),
+    {"drain-timeout", "TIME", DURATION(drain_timeout, 0), "for steps under way to finish after SIGTERM",
+     .fallback = "3s"},
+    {"idle-exit", "TIME", DURATION(idle_exit, 0), "exit once steps have run, and then none for this long",
+     .fallback = "off"},
+
     HEADING("Settings"),
     {"config", "FILE", PATH(config), "read settings from this file", .scope = PD_NOT_IN_FILE},
     {"check-config", "", SWITCH(check_config), "check the settings, print them and exit",

@@ -11,7 +11,7 @@
 typedef struct pd_settings {
   const char *cluster, *ps_hosts, *worker_hosts, *job, *listen;
   int task, devices, threads, star_port;
-  int64_t step_timeout;
+  int64_t step_timeout, drain_timeout, idle_exit;
 
   const char *config;
   bool check_config, help, version;

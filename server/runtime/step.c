@@ -16,6 +16,7 @@ void pd_steps_init(pd_steps *steps) {
 void pd_steps_destroy(pd_steps *steps) {
   pd_steps_expire(steps, INT64_MAX);
   pd_table_drain(&steps->by_id);
+  pd_status_release(steps->draining);
   pd_status_release(steps->shutdown);
   pthread_mutex_destroy(&steps->mutex);
 }
@@ -70,9 +71,11 @@ static pd_status *acquire(pd_steps *steps, int64_t id, bool to_run, pd_step **ou
     replaced = unlist_locked(step);
     step = NULL;
   }
+  if (!step && !status && steps->draining) status = pd_status_retain(steps->draining);
   if (!step && !status) step = create_locked(steps, id);
   if (step) hold_locked(step);
   if (step && to_run) step->runs++;
+  steps->runs += step && to_run;
   pthread_mutex_unlock(&steps->mutex);
   free_step(replaced);
   *out_step = step;
@@ -186,6 +189,12 @@ void pd_steps_expire(pd_steps *steps, int64_t cutoff) {
   }
 }
 
+void pd_steps_refuse_new(pd_steps *steps, pd_status *reason) {
+  pthread_mutex_lock(&steps->mutex);
+  steps->draining = reason;
+  pthread_mutex_unlock(&steps->mutex);
+}
+
 void pd_steps_shut_down(pd_steps *steps, pd_status *reason) {
   pthread_mutex_lock(&steps->mutex);
   steps->shutdown = reason;
@@ -210,4 +219,13 @@ size_t pd_steps_count(pd_steps *steps) {
   size_t count = steps->by_id.count;
   pthread_mutex_unlock(&steps->mutex);
   return count;
+}
+
+pd_steps_activity pd_steps_get_activity(pd_steps *steps) {
+  pthread_mutex_lock(&steps->mutex);
+  pd_steps_activity activity = {.runs = steps->runs, .held = steps->held};
+  pd_step *newest = steps->ownerless.last ? PD_CONTAINER_OF(steps->ownerless.last, pd_step, link) : NULL;
+  if (newest && pd_rendezvous_value_count(&newest->rendezvous)) activity.last_left = newest->ownerless_since;
+  pthread_mutex_unlock(&steps->mutex);
+  return activity;
 }

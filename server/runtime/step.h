@@ -14,6 +14,8 @@ typedef struct pd_steps {
   pd_list ownerless;  // longest first
   size_t held;        // steps that have holders, with or without an id
   pthread_cond_t none_held;
+  uint64_t runs;        // that have ever begun
+  pd_status *draining;  // once set, refuses new steps
   pd_status *shutdown;  // once set, refuses everyone
 } pd_steps;
 
@@ -66,6 +68,9 @@ void pd_steps_clean_up(pd_steps *steps, int64_t id);
 // Drops the steps that have had no holder since before `cutoff`.
 void pd_steps_expire(pd_steps *steps, int64_t cutoff);
 
+// From now on only steps that exist can be acquired. Consumes `reason`. Once only.
+void pd_steps_refuse_new(pd_steps *steps, pd_status *reason);
+
 // Fails all steps, and all later acquisitions. Consumes `reason`.
 void pd_steps_shut_down(pd_steps *steps, pd_status *reason);
 
@@ -73,3 +78,11 @@ void pd_steps_shut_down(pd_steps *steps, pd_status *reason);
 void pd_steps_wait_until_released(pd_steps *steps);
 
 size_t pd_steps_count(pd_steps *steps);
+
+typedef struct pd_steps_activity {
+  uint64_t runs;
+  size_t held;
+  int64_t last_left;  // when the newest ownerless step became so, if it has tensors to be fetched; else 0
+} pd_steps_activity;
+
+pd_steps_activity pd_steps_get_activity(pd_steps *steps);

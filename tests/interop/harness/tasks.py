@@ -37,7 +37,10 @@ def task_flags(cluster, job="ps", index=0):
 
 
 def environment(**extra):
-    return {name: value for name, value in os.environ.items() if name != "TF_CONFIG"} | extra
+    """Without the settings of whoever runs the tests. Calls that a test leaves waiting do not delay its end."""
+    theirs = ("TF_CONFIG", "PARAMD_", "NOTIFY_SOCKET", "WATCHDOG_")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
+    return inherited | {"PARAMD_DRAIN_TIMEOUT": "0"} | extra
 
 
 class Process:
