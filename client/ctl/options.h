@@ -1,15 +1,7 @@
 // paramctl's command line.
 #pragma once
 
-#include <stdio.h>
-
-#include "common/base/arena.h"
-#include "common/base/status.h"
-
-typedef struct pd_words {
-  size_t count;
-  char **items;
-} pd_words;
+#include "client/formats/flags.h"
 
 // A command takes the flags of some of these groups, besides --json and --help.
 typedef enum pd_flag_group {
@@ -20,11 +12,6 @@ typedef enum pd_flag_group {
   PD_FLAGS_OPS = 1 << 4,
   PD_FLAGS_CHECK = 1 << 5,
 } pd_flag_group;
-
-typedef struct pd_optional_number {
-  bool given;
-  int64_t value;
-} pd_optional_number;
 
 // Texts are borrowed from the arguments.
 typedef struct pd_ctl_options {

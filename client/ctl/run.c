@@ -1,10 +1,8 @@
 // paramctl run.
-#include <errno.h>
 #include <unistd.h>
 
 #include "client/ctl/fetches.h"
-#include "client/formats/literal.h"
-#include "client/formats/npy.h"
+#include "client/formats/tensor_argument.h"
 #include "common/base/text.h"
 #include "common/tensor/codec.h"
 
@@ -95,30 +93,6 @@ static pd_status *find_tensor(run *own, const char *role, tensor_info *const *te
 
 // ---- Feeds ----
 
-static pd_status *read_npy_file(const char *path, pd_tensor **out_tensor) {
-  FILE *stream = fopen(path, "re");
-  if (!stream)
-    return pd_error(errno == ENOENT ? PD_NOT_FOUND : PD_INVALID_ARGUMENT, "cannot read %s: %s", path,
-                    strerror(errno));
-  pd_status *status = pd_npy_read(stream, out_tensor);
-  fclose(stream);
-  return pd_status_prefix(status, "%s", path);
-}
-
-// The file that a value names, or NULL for a literal.
-static const char *file_of(const char *value) {
-  size_t size = strlen(value);
-  if (value[0] == '@') return value + 1;
-  return size > 4 && strcasecmp(value + size - 4, ".npy") == 0 ? value : NULL;
-}
-
-static pd_status *load_tensor(const char *value, pd_dtype dtype, pd_tensor **out_tensor) {
-  const char *path = file_of(value);
-  if (!path) return pd_literal_parse(pd_bytes_of(value), dtype, out_tensor);
-  PD_TRY(read_npy_file(path, out_tensor));
-  return pd_npy_restore_type(dtype, out_tensor);
-}
-
 static pd_status *describe_tensor(pd_tensor *tensor, pd_arena *arena, pd_value *value) {
   *value = (pd_value){value->name,  tensor->dtype,           tensor->rank, tensor->sizes,
                       tensor->data, pd_content_size(tensor), false};
@@ -140,7 +114,7 @@ static pd_status *load_feed(run *own, size_t index) {
   PD_TRY(find_tensor(own, "feed", own->graph->feeds, own->graph->n_feeds, name, &declared));
   own->values[index] = (pd_value){.name = declared->name, .dead = strcmp(text, "dead") == 0};
   if (own->values[index].dead) return NULL;
-  PD_TRY(pd_status_prefix(load_tensor(text, (pd_dtype)declared->dtype, &own->tensors[index]),
+  PD_TRY(pd_status_prefix(pd_tensor_argument_load(text, (pd_dtype)declared->dtype, &own->tensors[index]),
                           "feed '%s' (%s)", name, pd_dtype_name(declared->dtype)));
   return describe_tensor(own->tensors[index], &own->ctl->arena, &own->values[index]);
 }
