@@ -16,6 +16,7 @@
   PART(runtime)  /* network threads, peers, pool and store */            \
   PART(port)     /* the gRPC port; once it has stopped, nothing runs */  \
   PART(worker)   /* WorkerService */                                     \
+  PART(eager)    /* EagerService */                                      \
   PART(native)   /* paramd.v1 and Star */                                \
   PART(health)   /* probes the gRPC port */                              \
   PART(serving)  /* takes calls; its stop fails those that still wait */ \

@@ -50,5 +50,9 @@ PD_MUST_USE pd_status *pd_function_spell_out_call(pd_compiler *compiler, int dev
 PD_MUST_USE pd_status *pd_function_body(pd_compiler *compiler, const pd_instance *instance, pd_arena *arena,
                                         Tensorflow__GraphDef *out_graph);
 
+// An _Arg node, or with `input`, which it borrows, a _Retval node. It lives in `arena`.
+PD_MUST_USE pd_status *pd_function_border_node(pd_arena *arena, uint32_t index, int32_t dtype, char *input,
+                                               Tensorflow__NodeDef **out_node);
+
 // Consumes `status`, and returns it with the function's name. Accepts NULL.
 PD_MUST_USE pd_status *pd_function_blame(pd_status *status, const pd_function *function);

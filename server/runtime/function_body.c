@@ -287,17 +287,18 @@ static pd_status *connect_node(builder *own, Tensorflow__NodeDef *node) {
 
 typedef struct border_node {
   Tensorflow__NodeDef node;
-  char *input;
+  char name[sizeof ARGUMENT_NAME + 10], *input;
   Tensorflow__AttrValue dtype, index;
   Tensorflow__AttrEntry entries[2], *attrs[2];
 } border_node;
 
-// An _Arg, or with `input` a _Retval.
-static pd_status *add_border_node(builder *own, uint32_t index, int32_t dtype, char *input) {
-  border_node *added = pd_arena_alloc(own->arena, 1, sizeof *added);
+pd_status *pd_function_border_node(pd_arena *arena, uint32_t index, int32_t dtype, char *input,
+                                   Tensorflow__NodeDef **out_node) {
+  border_node *added = pd_arena_alloc(arena, 1, sizeof *added);
   if (!added) return pd_out_of_memory();
   *added = (border_node){
-      .node = {.op = input ? "_Retval" : "_Arg",
+      .node = {.name = added->name,
+               .op = input ? "_Retval" : "_Arg",
                .n_input = input != NULL,
                .input = &added->input,
                .device = "",
@@ -309,8 +310,13 @@ static pd_status *add_border_node(builder *own, uint32_t index, int32_t dtype, c
       .entries = {{.key = "T", .value = &added->dtype}, {.key = "index", .value = &added->index}},
       .attrs = {&added->entries[0], &added->entries[1]},
   };
-  own->graph->node[own->graph->n_node++] = &added->node;
-  return make_text(own, &added->node.name, input ? RESULT_NAME : ARGUMENT_NAME, index);
+  snprintf(added->name, sizeof added->name, input ? RESULT_NAME : ARGUMENT_NAME, index);
+  *out_node = &added->node;
+  return NULL;
+}
+
+static pd_status *add_border_node(builder *own, uint32_t index, int32_t dtype, char *input) {
+  return pd_function_border_node(own->arena, index, dtype, input, &own->graph->node[own->graph->n_node++]);
 }
 
 static pd_status *add_result(builder *own, size_t place) {

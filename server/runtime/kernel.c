@@ -21,11 +21,8 @@ static pd_status *lay_out_ports(pd_kernel *kernel, const pd_arg_decls *decls, co
   pd_port *ports = pd_arena_alloc(&kernel->arena, (size_t)total, sizeof *ports), *port = ports;
   if (!ports) return pd_out_of_memory();
   for (const pd_arg_decl *arg = decls->args; arg < decls->args + decls->count; arg++) {
-    const pd_attr_value *types = arg->type_attr >= 0 ? &kernel->attrs.values[arg->type_attr] : NULL;
-    for (int64_t i = 0, length = pd_arg_length(&kernel->attrs, arg); i < length; i++) {
-      int64_t dtype = types ? types->items[arg->count_attr >= 0 ? 0 : i].number : arg->dtype;
-      *port++ = (pd_port){(uint8_t)dtype, (uint8_t)arg->passing};
-    }
+    for (int64_t i = 0, length = pd_arg_length(&kernel->attrs, arg); i < length; i++)
+      *port++ = (pd_port){(uint8_t)pd_arg_dtype(&kernel->attrs, arg, i), (uint8_t)arg->passing};
   }
   *out_ports = ports;
   *out_count = (uint32_t)total;

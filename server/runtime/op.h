@@ -89,6 +89,12 @@ static inline int64_t pd_arg_length(const pd_attrs *attrs, const pd_arg_decl *ar
   return arg->type_attr >= 0 ? (int64_t)attrs->values[arg->type_attr].count : 1;
 }
 
+// The type of one of them.
+static inline pd_dtype pd_arg_dtype(const pd_attrs *attrs, const pd_arg_decl *arg, int64_t index) {
+  if (arg->type_attr < 0) return arg->dtype;
+  return (pd_dtype)attrs->values[arg->type_attr].items[arg->count_attr >= 0 ? 0 : index].number;
+}
+
 typedef struct pd_arg_decls {
   size_t count;
   pd_arg_decl *args;

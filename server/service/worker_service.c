@@ -7,47 +7,18 @@
 #include "common/base/system.h"
 #include "common/base/text.h"
 #include "common/wire/message.h"
+#include "server/service/cluster_codec.h"
 #include "server/service/unary.h"
 #include "server/service/worker_codec.h"
 #include "tensorflow/worker.pb-c.h"
 
-// What TensorFlow reports for every CPU device. Nothing enforces it.
-#define REPORTED_MEMORY_LIMIT ((int64_t)256 << 20)
+enum { DEVICE_ATTRIBUTES = 1 };  // GetStatusResponse
 
 // ---- Devices and sessions ----
 
 static pd_status *get_status(void *context, PD_UNUSED const void *request, pd_writer *reply) {
   pd_worker_service *service = context;
-  const pd_runtime *runtime = service->runtime;
-  for (int i = 0; i < runtime->device_count; i++) {
-    Tensorflow__Empty locality = TENSORFLOW__EMPTY__INIT;
-    Tensorflow__DeviceAttributes device = TENSORFLOW__DEVICE_ATTRIBUTES__INIT, *devices[] = {&device};
-    device.name = pd_format("%s%d", runtime->default_session->device_prefix.data, i);
-    if (!device.name) return pd_out_of_memory();
-    device.device_type = "CPU";
-    device.memory_limit = REPORTED_MEMORY_LIMIT;
-    device.locality = &locality;
-    device.incarnation = runtime->incarnations[i];
-    device.xla_global_id = -1;
-    // Messages that follow one another are read as one.
-    Tensorflow__GetStatusResponse response = TENSORFLOW__GET_STATUS_RESPONSE__INIT;
-    response.n_device_attributes = 1;
-    response.device_attributes = devices;
-    pd_write_message(reply, &response.base);
-    pd_free(device.name);
-  }
-  return NULL;
-}
-
-static pd_status *read_cluster(const Tensorflow__ClusterDef *proto, pd_cluster *cluster) {
-  for (size_t i = 0; i < proto->n_job; i++) {
-    const Tensorflow__JobDef *job = proto->job[i];
-    for (size_t j = 0; j < job->n_tasks; j++) {
-      PD_TRY(pd_cluster_add(cluster, pd_bytes_of(job->name), job->tasks[j]->key,
-                            pd_bytes_of(job->tasks[j]->value)));
-    }
-  }
-  return NULL;
+  return pd_write_devices(reply, DEVICE_ATTRIBUTES, service->runtime->default_session);
 }
 
 static pd_status *create_session(void *context, const void *message, PD_UNUSED pd_writer *reply) {
@@ -61,7 +32,7 @@ static pd_status *create_session(void *context, const void *message, PD_UNUSED p
   pd_cluster cluster = {0};
   pd_status *status = NULL;
   if (server && server->cluster && server->cluster->n_job) {
-    status = read_cluster(server->cluster, &cluster);
+    status = pd_read_cluster(server->cluster, &cluster);
     spec.cluster = &cluster;
     spec.job = server->job_name;
     spec.replica = server->replica;
@@ -197,8 +168,16 @@ void pd_worker_service_free(pd_worker_service *service) {
   pd_free(service);
 }
 
+pd_status *pd_refuse_coordination(void) {
+  return pd_error(
+      PD_UNIMPLEMENTED,
+      "paramd takes no part in TensorFlow's coordination service: unset TF_PSS_ENABLE_COORDINATION_SERVICE, "
+      "and the coordinator will notice failed tasks by their errors");
+}
+
 pd_status *pd_refuse_method(pd_bytes path) {
   pd_bytes rest = path;
+  if (pd_text_skip(&rest, "/tensorflow.CoordinationService/")) return pd_refuse_coordination();
   if (pd_text_skip(&rest, "/tensorflow.MasterService/") ||
       pd_text_skip(&rest, "/tensorflow.grpc.MasterService/")) {
     return pd_error(PD_UNIMPLEMENTED,

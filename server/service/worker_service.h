@@ -19,6 +19,7 @@ void pd_worker_service_free(pd_worker_service *service);  // accepts NULL
 
 // Explains a call to a TensorFlow method that paramd does not serve.
 pd_rpc_refuse_fn pd_refuse_method;
+PD_NEW_ERROR pd_status *pd_refuse_coordination(void);
 
 // ---- Between the service's own files ----
 

@@ -1,0 +1,252 @@
+#include "server/service/eager/functions.h"
+
+#include "common/base/alloc.h"
+#include "common/wire/message.h"
+
+// A large model registers some tens of MiB. Components are never removed, and come anew when a worker does.
+#define MAX_FUNCTION_BYTES (1024 * PD_MIB)
+// For one function: real ones are called with one or two sets of attrs.
+enum { MAX_PROGRAMS = 64 };
+enum { LIBRARY_FUNCTION = 1 };  // FunctionDefLibrary
+
+void pd_eager_functions_init(pd_eager_functions *functions) {
+  *functions = (pd_eager_functions){.mutex = PTHREAD_MUTEX_INITIALIZER};
+}
+
+void pd_eager_function_release(pd_eager_function *function) {
+  if (!function || atomic_fetch_sub(&function->refs, 1) != 1) return;
+  pd_programs_destroy(&function->programs);
+  pd_free(function);
+}
+
+void pd_eager_functions_destroy(pd_eager_functions *functions) {
+  for (pd_table_entry *next, *entry = pd_table_drain(&functions->by_name); entry; entry = next) {
+    next = entry->next;
+    pd_eager_function_release(PD_CONTAINER_OF(entry, pd_eager_function, entry));
+  }
+  pthread_mutex_destroy(&functions->mutex);
+}
+
+static pd_eager_function *find_locked(pd_eager_functions *functions, pd_bytes name, bool is_component) {
+  PD_TABLE_EACH_MATCH (entry, &functions->by_name, pd_hash(name, 0)) {
+    pd_eager_function *function = PD_CONTAINER_OF(entry, pd_eager_function, entry);
+    if (function->is_component == is_component && pd_bytes_equal(function->name, name)) return function;
+  }
+  return NULL;
+}
+
+pd_eager_function *pd_eager_functions_find(pd_eager_functions *functions, pd_bytes name, bool is_component) {
+  pthread_mutex_lock(&functions->mutex);
+  pd_eager_function *function = find_locked(functions, name, is_component);
+  if (function) atomic_fetch_add(&function->refs, 1);
+  pthread_mutex_unlock(&functions->mutex);
+  return function;
+}
+
+// ---- Comparing ----
+
+// Equal for messages that differ only in the order of their maps, or in fields that paramd does not read.
+// NOLINTNEXTLINE(misc-no-recursion): bounded by PD_MAX_MESSAGE_DEPTH
+static uint64_t digest(const ProtobufCMessageDescriptor *type, pd_reader message, int depth) {
+  uint64_t of_lists = 0, of_maps = 0;
+  for (pd_field field; pd_read_field(&message, &field);) {
+    const ProtobufCFieldDescriptor *known = protobuf_c_message_descriptor_get_field(type, field.tag >> 3);
+    if (!known) continue;
+    uint64_t value = field.value;
+    if ((field.tag & 7) == PD_WIRE_BYTES) {
+      value = known->type == PROTOBUF_C_TYPE_MESSAGE && depth < PD_MAX_MESSAGE_DEPTH
+                  ? digest(known->descriptor, field.body, depth + 1)
+                  : pd_hash((pd_bytes){field.body.piece.data, field.body.left}, 0);
+    }
+    value = pd_hash_number(pd_hash_number(value) + field.tag);
+    if (known->descriptor == &tensorflow__attr_entry__descriptor ||
+        known->descriptor == &tensorflow__string_entry__descriptor) {
+      of_maps += value;
+    } else {
+      of_lists = pd_hash_number(of_lists) + value;
+    }
+  }
+  return pd_hash_number(of_lists) + of_maps;
+}
+
+static bool have_same_body(const pd_eager_function *a, const pd_eager_function *b) {
+  const ProtobufCMessageDescriptor *type = &tensorflow__function_def__descriptor;
+  return pd_bytes_equal(a->def, b->def) ||
+         digest(type, pd_reader_of(a->def), 0) == digest(type, pd_reader_of(b->def), 0);
+}
+
+// ---- Registering ----
+
+static size_t weight(const pd_eager_function *function) {
+  return sizeof *function + function->name.size + function->def.size + function->library.size;
+}
+
+static pd_bytes copy_to(char **at, pd_reader from) {
+  pd_bytes copy = {*at, from.left};
+  pd_read_raw(&from, *at, copy.size);
+  *at += copy.size;
+  return copy;
+}
+
+static pd_status *add_locked(pd_eager_functions *functions, pd_eager_function *function) {
+  pd_eager_function *earlier = find_locked(functions, function->name, function->is_component);
+  if (earlier) {
+    PD_REQUIRE(have_same_body(earlier, function),
+               "a different function with the name '%.*s' is already registered",
+               PD_BYTES_ARGS(function->name));
+    earlier->registrations++;
+    return NULL;
+  }
+  if (weight(function) > MAX_FUNCTION_BYTES - functions->bytes) {
+    return pd_error(PD_RESOURCE_EXHAUSTED, "the context's %zu functions have reached the limit of %zu bytes",
+                    functions->by_name.count, MAX_FUNCTION_BYTES);
+  }
+  functions->bytes += weight(function);
+  atomic_fetch_add(&function->refs, 1);
+  pd_table_insert(&functions->by_name, &function->entry, pd_hash(function->name, 0));
+  return NULL;
+}
+
+static pd_status *add(pd_eager_functions *functions, const pd_registration *registration, pd_arena *arena) {
+  pd_bytes name;
+  PD_TRY(pd_read_function_name(registration->function, arena, &name));
+  PD_REQUIRE(name.size, "a function needs a name");
+  pd_eager_function *function =
+      pd_malloc(sizeof *function + name.size + registration->function.left + registration->library.left);
+  if (!function) return pd_out_of_memory();
+  *function = (pd_eager_function){.is_component = registration->is_component, .refs = 1, .registrations = 1};
+  char *at = function->bytes;
+  function->name = copy_to(&at, pd_reader_of(name));
+  function->def = copy_to(&at, registration->function);
+  function->library = copy_to(&at, registration->library);
+  pd_programs_init(&function->programs, MAX_PROGRAMS);
+  pthread_mutex_lock(&functions->mutex);
+  pd_status *status = add_locked(functions, function);
+  pthread_mutex_unlock(&functions->mutex);
+  pd_eager_function_release(function);
+  return status;
+}
+
+pd_status *pd_eager_functions_register(pd_eager_functions *functions, const pd_registration *registration,
+                                       pd_arena *arena) {
+  if (registration->is_component) return add(functions, registration, arena);
+  pd_reader library = registration->library;
+  for (pd_field field; pd_read_field(&library, &field);) {
+    if (field.tag == PD_TAG(LIBRARY_FUNCTION, BYTES))
+      PD_TRY(add(functions, &(pd_registration){.function = field.body}, arena));
+  }
+  PD_TRY(pd_reader_check(&library, "FunctionDefLibrary"));
+  return add(functions, &(pd_registration){.function = registration->function}, arena);
+}
+
+bool pd_eager_functions_remove(pd_eager_functions *functions, pd_bytes name) {
+  pthread_mutex_lock(&functions->mutex);
+  pd_eager_function *function = find_locked(functions, name, false);
+  if (!function) function = find_locked(functions, name, true);
+  bool goes = function && --function->registrations == 0;
+  if (goes) {
+    pd_table_remove(&functions->by_name, &function->entry);
+    functions->bytes -= weight(function);
+  }
+  pthread_mutex_unlock(&functions->mutex);
+  if (goes) pd_eager_function_release(function);
+  return goes;
+}
+
+// ---- Gathering ----
+
+typedef struct gathered {
+  pd_table_entry entry;
+  pd_link link;
+  Tensorflow__FunctionDef *def;
+} gathered;
+
+typedef struct gathering {
+  pd_eager_functions *functions;
+  pd_arena *arena;
+  pd_table by_name;
+  pd_list in_order;
+} gathering;
+
+static pd_status *note(gathering *own, Tensorflow__FunctionDef *def) {
+  if (!def->signature) return NULL;
+  gathered *added = pd_arena_alloc(own->arena, 1, sizeof *added);
+  if (!added) return pd_out_of_memory();
+  added->def = def;
+  pd_table_insert(&own->by_name, &added->entry, pd_hash(pd_bytes_of(def->signature->name), 0));
+  pd_list_append(&own->in_order, &added->link);
+  return NULL;
+}
+
+static pd_status *parse(gathering *own, const pd_eager_function *function) {
+  Tensorflow__FunctionDef *def;
+  PD_TRY(
+      pd_message_parse(&tensorflow__function_def__descriptor, pd_reader_of(function->def), own->arena, &def));
+  PD_REQUIRE(def->signature && pd_bytes_is(function->name, def->signature->name), "its name is malformed");
+  PD_TRY(note(own, def));
+  const Tensorflow__FunctionDefLibrary *library;
+  PD_TRY(pd_message_parse(&tensorflow__function_def_library__descriptor, pd_reader_of(function->library),
+                          own->arena, &library));
+  for (size_t i = 0; i < library->n_function; i++) PD_TRY(note(own, library->function[i]));
+  return NULL;
+}
+
+static pd_status *take(gathering *own, const pd_eager_function *function) {
+  return pd_status_prefix(parse(own, function), "the function '%.*s'", PD_BYTES_ARGS(function->name));
+}
+
+// The compiler reports a name that means nothing, if it matters.
+static pd_status *reach(gathering *own, const char *name) {
+  PD_TABLE_EACH_MATCH (entry, &own->by_name, pd_hash(pd_bytes_of(name), 0)) {
+    if (strcmp(PD_CONTAINER_OF(entry, gathered, entry)->def->signature->name, name) == 0) return NULL;
+  }
+  pd_eager_function *function = pd_eager_functions_find(own->functions, pd_bytes_of(name), false);
+  pd_status *status = function ? take(own, function) : NULL;
+  pd_eager_function_release(function);
+  return status;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion): bounded by PD_MAX_MESSAGE_DEPTH
+static pd_status *reach_from_attrs(gathering *own, Tensorflow__AttrEntry *const *attrs, size_t count) {
+  for (size_t i = 0; i < count; i++) {
+    const Tensorflow__AttrValue *value = attrs[i]->value;
+    if (!value) continue;
+    bool is_list = value->value_case == TENSORFLOW__ATTR_VALUE__VALUE_LIST;
+    size_t calls = is_list ? value->list->n_func : value->value_case == TENSORFLOW__ATTR_VALUE__VALUE_FUNC;
+    for (size_t j = 0; j < calls; j++) {
+      const Tensorflow__NameAttrList *call = is_list ? value->list->func[j] : value->func;
+      PD_TRY(reach(own, call->name));
+      PD_TRY(reach_from_attrs(own, call->attr, call->n_attr));
+    }
+  }
+  return NULL;
+}
+
+static pd_status *gather(gathering *own, const pd_eager_function *first, const Tensorflow__NodeDef *node,
+                         Tensorflow__FunctionDefLibrary *library) {
+  if (first) PD_TRY(take(own, first));
+  PD_TRY(reach_from_attrs(own, node->attr, node->n_attr));
+  // The list grows on the way.
+  for (const pd_link *link = own->in_order.first; link; link = link->next) {
+    const Tensorflow__FunctionDef *def = PD_CONTAINER_OF(link, gathered, link)->def;
+    for (size_t i = 0; i < def->n_node_def; i++) {
+      PD_TRY(reach(own, def->node_def[i]->op));
+      PD_TRY(reach_from_attrs(own, def->node_def[i]->attr, def->node_def[i]->n_attr));
+    }
+  }
+  library->function = pd_arena_alloc(own->arena, own->in_order.count, sizeof(void *));
+  if (!library->function) return pd_out_of_memory();
+  PD_LIST_EACH (link, &own->in_order)
+    library->function[library->n_function++] = PD_CONTAINER_OF(link, gathered, link)->def;
+  return NULL;
+}
+
+pd_status *pd_eager_functions_gather(pd_eager_functions *functions, const pd_eager_function *first,
+                                     const Tensorflow__NodeDef *node, pd_arena *arena,
+                                     Tensorflow__FunctionDefLibrary *out_library) {
+  tensorflow__function_def_library__init(out_library);
+  gathering own = {.functions = functions, .arena = arena};
+  pd_status *status = gather(&own, first, node, out_library);
+  pd_table_drain(&own.by_name);
+  return status;
+}

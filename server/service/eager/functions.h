@@ -1,0 +1,51 @@
+// The functions that a context knows. Thread-safe.
+//
+// A client registers every function with every task, and a ps runs few of them. So each is kept as the bytes
+// that came, and is not looked at until a call reaches it.
+#pragma once
+
+#include "server/service/eager/codec.h"
+#include "server/service/eager/programs.h"
+
+typedef struct pd_eager_function {
+  pd_programs programs;  // they go with the function, and their stateful kernels with them
+
+  // Read-only. Components have names of their own, and a library that comes before the context's functions.
+  bool is_component;
+  pd_bytes name, def, library;
+
+  atomic_int refs;
+  pd_table_entry entry;  // these two are the table's
+  size_t registrations;
+  char bytes[];
+} pd_eager_function;
+
+typedef struct pd_eager_functions {
+  pthread_mutex_t mutex;
+  pd_table by_name;
+  size_t bytes;
+} pd_eager_functions;
+
+void pd_eager_functions_init(pd_eager_functions *functions);
+void pd_eager_functions_destroy(pd_eager_functions *functions);
+
+// A function that is registered again must be removed as often.
+// Errors: INVALID_ARGUMENT if its name has another body; RESOURCE_EXHAUSTED.
+PD_MUST_USE pd_status *pd_eager_functions_register(pd_eager_functions *functions,
+                                                   const pd_registration *registration, pd_arena *arena);
+
+// An unknown name is fine: clients remove what they have registered only with themselves. Returns whether
+// the function has gone.
+bool pd_eager_functions_remove(pd_eager_functions *functions, pd_bytes name);
+
+// A new reference, or NULL.
+PD_MUST_USE pd_eager_function *pd_eager_functions_find(pd_eager_functions *functions, pd_bytes name,
+                                                       bool is_component);
+void pd_eager_function_release(pd_eager_function *function);  // accepts NULL
+
+// Parses, into `arena`, `first` and its library, and all functions that those or the attrs of `node` can
+// reach. `first` is optional. Errors: INVALID_ARGUMENT; RESOURCE_EXHAUSTED.
+PD_MUST_USE pd_status *pd_eager_functions_gather(pd_eager_functions *functions,
+                                                 const pd_eager_function *first,
+                                                 const Tensorflow__NodeDef *node, pd_arena *arena,
+                                                 Tensorflow__FunctionDefLibrary *out_library);
