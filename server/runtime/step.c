@@ -120,10 +120,11 @@ static void drop_ownerless(pd_step *step) {
   free_step(step);
 }
 
-void pd_step_release(pd_step *step) {
+static void release(pd_step *step, bool was_failing) {
   pd_steps *steps = step->steps;
   pd_step *finished = NULL, *crowded_out = NULL;
   pthread_mutex_lock(&steps->mutex);
+  step->failers -= was_failing;
   if (--step->holders == 0) {
     if (--steps->held == 0) pthread_cond_broadcast(&steps->none_held);
     if (step->listed && (pd_cancel_reason(&step->cancel) || pd_rendezvous_value_count(&step->rendezvous))) {
@@ -140,25 +141,35 @@ void pd_step_release(pd_step *step) {
   if (crowded_out) drop_ownerless(crowded_out);
 }
 
+void pd_step_release(pd_step *step) {
+  release(step, false);
+}
+
 void pd_step_discard(pd_step *step) {
   pthread_mutex_lock(&step->steps->mutex);
-  if (step->holders == 1) unlist_locked(step);
+  if (step->holders - step->failers == 1) unlist_locked(step);
   pthread_mutex_unlock(&step->steps->mutex);
   pd_step_release(step);
 }
 
-// Ends a hold that the caller took for this.
-static void fail_and_release(pd_step *step, pd_status *reason) {
+static void fail(pd_step *step, pd_status *reason) {
   pd_cancel_fire(&step->cancel, reason);
   pd_rendezvous_fail(&step->rendezvous, pd_cancel_reason(&step->cancel));
+}
+
+// Ends a hold that the caller took for this.
+static void fail_and_release(pd_step *step, pd_status *reason) {
+  fail(step, reason);
   pd_step_release(step);
 }
 
 void pd_step_fail(pd_step *step, pd_status *reason) {
   pthread_mutex_lock(&step->steps->mutex);
   hold_locked(step);
+  step->failers++;
   pthread_mutex_unlock(&step->steps->mutex);
-  fail_and_release(step, reason);
+  fail(step, reason);
+  release(step, true);
 }
 
 // Returns the step, now held, if others use it and must be failed; else stores it at `out_unused`.

@@ -32,6 +32,7 @@ typedef struct pd_step {
   pd_link link;
   bool listed;
   int holders;
+  int failers;  // the holders that are only inside pd_step_fail
   int64_t ownerless_since;
 } pd_step;
 

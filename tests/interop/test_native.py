@@ -121,7 +121,11 @@ def test_graphs_are_listed_and_deregistered(client):
     handle = client.register(graph, ["ids"], ["shape"])
     client.run(handle, {"ids": np.zeros((2, 3), np.int64)})
     info = next(g for g in client.ask("ListGraphs").graphs if g.handle == handle)
-    assert (info.feeds[0].name, info.feeds[0].dtype, info.feeds[0].shape) == ("ids:0", tf.int64.as_datatype_enum, [-1, 3])
+    assert (info.feeds[0].name, info.feeds[0].dtype, info.feeds[0].shape) == (
+        "ids:0",
+        tf.int64.as_datatype_enum,
+        [-1, 3],
+    )
     assert (info.fetches[0].name, info.fetches[0].has_shape, info.runs) == ("shape:0", False, 1)
     client.ask("DeregisterGraph", handle=handle)
     with fails_with("NOT_FOUND", "unknown graph handle", handle):
@@ -288,7 +292,7 @@ def remote():
         yield task.address, GrpcClient(task.address)
 
 
-def star_run_graph(graph, target, handle, feeds, fetches, dtype=tf.float32, count=None, **changes):
+def star_run_graph(graph, target, handle, feeds, fetches, dtype=tf.float32, count=None, changes=None):
     """`feeds` maps the remote names to local tensors."""
     number = dtype.as_datatype_enum
     attrs = {
@@ -299,7 +303,11 @@ def star_run_graph(graph, target, handle, feeds, fetches, dtype=tf.float32, coun
         "feed_names": {"list": {"s": [name.encode() for name in feeds]}},
         "fetch_names": {"list": {"s": [name.encode() for name in fetches]}},
     } | ({"graph_count": {"i": count}} if count else {})
-    return graph.add("StarRunGraph", *feeds.values(), **{name: AttrValue(**value) for name, value in (attrs | changes).items()})
+    return graph.add(
+        "StarRunGraph",
+        *feeds.values(),
+        **{name: AttrValue(**value) for name, value in (attrs | (changes or {})).items()},
+    )
 
 
 def test_star_run_graph_matches_by_name_and_runs_with_dead_inputs(client, remote):
@@ -321,7 +329,9 @@ def test_star_run_graph_passes_on_its_step(client, daemon, remote, own_daemon):
     graph = new_graph()
     received = star_run_graph(graph, address, receiver(other), {}, ["slow", "quick"], count=2)
     sent = star_run_graph(graph, address, sender(other), {"x": graph.const(4.0)}, [], count=2)
-    texts = star_run_graph(graph, address, echo(other, tf.string), {"x": graph.const(["a", "bc"], f"^{received}")}, ["y"], tf.string)
+    texts = star_run_graph(
+        graph, address, echo(other, tf.string), {"x": graph.const(["a", "bc"], f"^{received}")}, ["y"], tf.string
+    )
     result = client.run(client.register(graph, fetches=[received, texts], targets=[sent]))
     assert (result[f"{received}:0"], list(result[f"{texts}:0"])) == (4, [b"a", b"bc"])
 
@@ -338,7 +348,7 @@ def test_star_run_graph_errors(client, remote):
         ("absent", "x", ["y"], {}, "NOT_FOUND", f"{address}: unknown graph handle"),
     ]:
         graph = new_graph()
-        node = star_run_graph(graph, address, handle, {feed: graph.const(1.0)}, fetches, **changes)
+        node = star_run_graph(graph, address, handle, {feed: graph.const(1.0)}, fetches, changes=changes)
         with fails_with(code, cause, node):
             client.run(client.register(graph, fetches=[node]))
 

@@ -13,7 +13,9 @@ FILES, SERVICES, ERROR = 4, 6, 7
 
 
 def fields(data, number):
-    return [f.data for f in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data)) if f.field_number == number]
+    return [
+        f.data for f in unknown_fields.UnknownFieldSet(empty_pb2.Empty.FromString(data)) if f.field_number == number
+    ]
 
 
 def reflect(channel, *questions, version="v1"):
@@ -27,7 +29,12 @@ def file_in(reply):
 
 @pytest.mark.parametrize("version", ["v1", "v1alpha"])
 def test_reflection(daemon, version):
-    questions = [(LIST_SERVICES, b""), (BY_SYMBOL, b"paramd.v1.Paramd.RunGraph"), (BY_FILE, b"tensorflow/graph.proto"), (BY_SYMBOL, b"paramd.v1.Absent")]
+    questions = [
+        (LIST_SERVICES, b""),
+        (BY_SYMBOL, b"paramd.v1.Paramd.RunGraph"),
+        (BY_FILE, b"tensorflow/graph.proto"),
+        (BY_SYMBOL, b"paramd.v1.Absent"),
+    ]
     listing, by_symbol, by_file, absent = reflect(GrpcClient(daemon.address).channel, *questions, version=version)
     services = {fields(service, 1)[0] for service in fields(fields(listing, SERVICES)[0], 1)}
     assert services == {b"paramd.v1.Paramd", b"tensorflow.WorkerService", b"tensorflow.eager.EagerService", b"grpc.health.v1.Health"}
@@ -40,7 +47,8 @@ def test_health():
         channel, pool = GrpcClient(daemon.address).channel, descriptor_pool.DescriptorPool()
         pool.Add(file_in(reflect(channel, (BY_SYMBOL, b"grpc.health.v1.Health"))[0]))
         request, response = (
-            message_factory.GetMessageClass(pool.FindMessageTypeByName(f"grpc.health.v1.HealthCheck{name}")) for name in ("Request", "Response")
+            message_factory.GetMessageClass(pool.FindMessageTypeByName(f"grpc.health.v1.HealthCheck{name}"))
+            for name in ("Request", "Response")
         )
         check = channel.unary_unary("/grpc.health.v1.Health/Check", request.SerializeToString, response.FromString)
         watch = channel.unary_stream("/grpc.health.v1.Health/Watch", request.SerializeToString, response.FromString)

@@ -34,7 +34,9 @@ def test_the_port_can_be_chosen():
             Daemon.alone("--star-port", str(port))
 
 
-@pytest.mark.parametrize(("hello", "answer"), [(b"PDST" + struct.pack("<HH", 2, 3), b"PDST\0\0"), (b"GET / HTTP/1.1\r\n", b"")])
+@pytest.mark.parametrize(
+    ("hello", "answer"), [(b"PDST" + struct.pack("<HH", 2, 3), b"PDST\0\0"), (b"GET / HTTP/1.1\r\n", b"")]
+)
 def test_a_handshake_that_fails_ends_the_connection(client, hello, answer):
     with socket.create_connection(client.star_address, 30) as other:
         other.sendall(hello)

@@ -23,7 +23,11 @@ HEADER = struct.Struct("<BBHII")
 @functools.cache
 def _pool():
     with tempfile.NamedTemporaryFile() as descriptors:
-        subprocess.run(["protoc-c", f"--descriptor_set_out={descriptors.name}", "paramd.proto"], cwd=ROOT / "proto/paramd/v1", check=True)
+        subprocess.run(
+            ["protoc-c", f"--descriptor_set_out={descriptors.name}", "paramd.proto"],
+            cwd=ROOT / "proto/paramd/v1",
+            check=True,
+        )
         pool = descriptor_pool.DescriptorPool()
         pool.Add(descriptor_pb2.FileDescriptorSet.FromString(descriptors.read()).file[0])
     return pool
@@ -50,7 +54,10 @@ def chunks(name, value, piece=1 << 20):
     content = bytes(map(len, array.ravel())) + b"".join(array.ravel()) if array.dtype == object else array.tobytes()
     first = {"dtype": tf.as_dtype(array.dtype).as_datatype_enum, "shape": array.shape}
     first |= {"size": len(content)} if array.dtype == object else {}
-    return [{"name": name, "data": content[at : at + piece]} | (first if at == 0 else {}) for at in range(0, len(content) or 1, piece)]
+    return [
+        {"name": name, "data": content[at : at + piece]} | (first if at == 0 else {})
+        for at in range(0, len(content) or 1, piece)
+    ]
 
 
 def _to_array(first, content):
@@ -90,10 +97,16 @@ class Call:
 
 class GrpcClient:
     def __init__(self, address):
-        self.channel = grpc.insecure_channel(address, [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)])
+        self.channel = grpc.insecure_channel(
+            address, [("grpc.use_local_subchannel_pool", 1), ("grpc.enable_http_proxy", 0)]
+        )
 
     def _codec(self, method):
-        return f"/paramd.v1.Paramd/{method}", message_type(f"{method}Request").SerializeToString, message_type(f"{method}Response").FromString
+        return (
+            f"/paramd.v1.Paramd/{method}",
+            message_type(f"{method}Request").SerializeToString,
+            message_type(f"{method}Response").FromString,
+        )
 
     def ask(self, method, **fields):
         return self.channel.unary_unary(*self._codec(method))(message_type(f"{method}Request")(**fields), timeout=60)
@@ -101,7 +114,14 @@ class GrpcClient:
     def register(self, graph, feeds=(), fetches=(), targets=(), **fields):
         """Takes a tf.Graph, a GraphDef or a harness Graph, and returns the handle."""
         proto = graph.as_graph_def() if isinstance(graph, tf.Graph) else getattr(graph, "proto", graph)
-        reply = self.ask("RegisterGraph", graph_def=proto.SerializeToString(), feeds=feeds, fetches=fetches, targets=targets, **fields)
+        reply = self.ask(
+            "RegisterGraph",
+            graph_def=proto.SerializeToString(),
+            feeds=feeds,
+            fetches=fetches,
+            targets=targets,
+            **fields,
+        )
         return reply.graph.handle
 
     def start_chunks(self, head, feed_chunks):
@@ -113,7 +133,9 @@ class GrpcClient:
     def start(self, handle, feeds=None, step=None, piece=1 << 20):
         """`step` is (id, graph count)."""
         head = {"handle": handle} | ({"step": {"id": step[0], "graph_count": step[1]}} if step else {})
-        return self.start_chunks(head, [chunk for name, value in (feeds or {}).items() for chunk in chunks(name, value, piece)])
+        return self.start_chunks(
+            head, [chunk for name, value in (feeds or {}).items() for chunk in chunks(name, value, piece)]
+        )
 
     def run(self, *arguments, **options):
         return self.start(*arguments, **options).result()
@@ -133,7 +155,12 @@ def frame(kind, call, meta=b"", payload=b""):
 def star_frames(call, head, feed_chunks):
     yield frame(RUN, call, message_type("RunGraphRequest")(**head).SerializeToString())
     for chunk in feed_chunks:
-        yield frame(CHUNK, call, message_type("TensorChunk")(**chunk | {"data": b""}).SerializeToString(), chunk.get("data", b""))
+        yield frame(
+            CHUNK,
+            call,
+            message_type("TensorChunk")(**chunk | {"data": b""}).SerializeToString(),
+            chunk.get("data", b""),
+        )
     yield frame(START, call)
 
 
