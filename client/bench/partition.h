@@ -1,0 +1,16 @@
+// Does a TensorFlow master's work on a graph, with the daemon's own pruner.
+#pragma once
+
+#include "client/lib/internal.h"
+#include "server/service/native/rewrite.h"
+#include "tensorflow/worker.pb-c.h"
+
+// What the daemon would make of the graph if it were asked to clear devices. Both results live in `arena`.
+PD_MUST_USE pd_status *pd_bench_prune(const pd_subgraph_spec *spec, pd_arena *arena,
+                                      Tensorflow__GraphDef **out_graph, pd_signature *out_signature);
+
+// The same graph as a partition for WorkerService: all on `device`, with _Recv nodes for its feeds and _Send
+// nodes for its fetches. Their keys have the full names of the tensors, as in "x:0".
+PD_MUST_USE pd_status *pd_bench_partition(const pd_subgraph_spec *spec,
+                                          const Tensorflow__DeviceAttributes *device, pd_arena *arena,
+                                          Tensorflow__GraphDef **out_graph, pd_signature *out_signature);

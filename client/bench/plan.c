@@ -1,0 +1,110 @@
+#include "client/bench/plan.h"
+
+#include <stdlib.h>
+
+#include "client/bench/draw.h"
+#include "client/bench/partition.h"
+#include "common/base/alloc.h"
+#include "server/kernels/cast.h"
+
+// Ids vary so much that the rows that they name do not stay in a cache.
+enum { ID_PLACES = 1 << 21, NUMBER_PLACES = 1 << 10, NUMBER_STEPS = 1024 };
+
+pd_status *pd_bench_plan_reserve(pd_bench_plan *plan, size_t entries) {
+  pd_words *lists[] = {&plan->feed_names, &plan->fetches, &plan->targets, &plan->setup, &plan->teardown};
+  for (size_t i = 0; i < PD_COUNT_OF(lists); i++) {
+    lists[i]->items = pd_arena_alloc(&plan->arena, entries + 1, sizeof(char *));
+    if (!lists[i]->items) return pd_out_of_memory();
+  }
+  plan->feeds = pd_arena_alloc(&plan->arena, entries + 1, sizeof *plan->feeds);
+  return plan->feeds ? NULL : pd_out_of_memory();
+}
+
+// Gives the pool to fill, or NULL without memory.
+static char *add_feed(pd_bench_plan *plan, const char *name, pd_dtype dtype, pd_dims dims, size_t size,
+                      size_t places) {
+  char *pool = pd_arena_alloc(&plan->arena, size + places * pd_dtype_size(dtype), 1);
+  int64_t *shape = pd_arena_alloc(&plan->arena, (size_t)dims.rank + 1, sizeof *shape);
+  if (!pool || !shape) return NULL;
+  pd_copy(shape, dims.sizes, (size_t)dims.rank * sizeof *shape);
+  plan->feeds[plan->feed_names.count] =
+      (pd_bench_feed){{name, dtype, dims.rank, shape, pool, size, false}, places};
+  pd_words_add(&plan->feed_names, name);
+  return pool;
+}
+
+pd_status *pd_bench_feed_random(pd_bench_plan *plan, const char *name, pd_dtype dtype, pd_dims dims,
+                                float low, float high) {
+  PD_REQUIRE(pd_dtype_in(dtype, PD_NUMBERS | PD_SET(PD_BOOL)), "a %s feed needs a value",
+             pd_dtype_name(dtype));
+  size_t size;
+  PD_TRY(pd_tensor_check_size(dtype, dims, &size));
+  bool ids = pd_dtype_in(dtype, PD_INTS);
+  size_t places = ids ? ID_PLACES : NUMBER_PLACES, width = pd_dtype_size(dtype);
+  char *pool = add_feed(plan, name, dtype, dims, size, places);
+  if (!pool) return pd_out_of_memory();
+  const pd_bench_options *options = plan->options;
+  double exponent = strcmp(options->ids, "zipf") == 0 ? options->zipf_exponent : 0;
+  int steps = dtype == PD_BOOL ? 2 : NUMBER_STEPS;
+  for (char *at = pool; at < pool + size + places * width; at += width) {
+    double value = ids ? (double)pd_draw_id(&plan->random, options->rows, exponent)
+                       : low + (high - low) * (double)pd_draw_id(&plan->random, steps, 0) / steps;
+    pd_cast_elements(dtype, at, PD_FLOAT64, &value, 1);
+  }
+  return NULL;
+}
+
+pd_status *pd_bench_feed_fixed(pd_bench_plan *plan, const char *name, pd_tensor *tensor) {
+  pd_writer content = {0};
+  pd_content_encode(&content, tensor);
+  char *pool = content.failed
+                   ? NULL
+                   : add_feed(plan, name, tensor->dtype, pd_tensor_dims(tensor), pd_writer_size(&content), 1);
+  if (pool) pd_writer_flatten(&content, pool);
+  pd_writer_clear(&content);
+  pd_tensor_release(tensor);
+  return pool ? NULL : pd_out_of_memory();
+}
+
+pd_subgraph_spec pd_bench_call_spec(const pd_bench_plan *plan) {
+  return (pd_subgraph_spec){.builder = plan->builder,
+                            .feeds = (const char *const *)plan->feed_names.items,
+                            .fetches = (const char *const *)plan->fetches.items,
+                            .targets = (const char *const *)plan->targets.items,
+                            .clear_devices = plan->options->clear_devices};
+}
+
+pd_status *pd_bench_plan_make(const pd_bench_options *options, pd_bench_plan *out_plan) {
+  pd_bench_plan *plan = out_plan;
+  *plan = (pd_bench_plan){.options = options, .builder = pd_builder_new()};
+  PD_TRY(options->graph ? pd_bench_plan_user_graph(plan) : pd_bench_plan_workload(plan));
+  pd_subgraph_spec spec = pd_bench_call_spec(plan);
+  Tensorflow__GraphDef *unused;
+  return pd_bench_prune(&spec, &plan->arena, &unused, &plan->signature);
+}
+
+void pd_bench_plan_clear(pd_bench_plan *plan) {
+  pd_builder_free(plan->builder);
+  pd_arena_clear(&plan->arena);
+}
+
+static int compare_name(const void *name, const void *endpoint) {
+  return strcmp(name, ((const pd_endpoint *)endpoint)->name);
+}
+
+pd_status *pd_bench_check_fetch(const pd_bench_plan *plan, const pd_value *feeds, const pd_value *fetch) {
+  const pd_endpoint *expected = bsearch(fetch->name, plan->signature.fetches, plan->signature.fetch_count,
+                                        sizeof *expected, compare_name);
+  pd_status *status = NULL;
+  if (!expected) {
+    status = pd_invalid("nobody asked for it");
+  } else if (!fetch->dead && fetch->dtype != expected->dtype) {
+    status =
+        pd_invalid("it has type %s, not %s", pd_dtype_name(fetch->dtype), pd_dtype_name(expected->dtype));
+  } else if (plan->check) {
+    status = plan->check(plan, feeds, fetch);
+  }
+  return status ? pd_status_prefix(pd_status_recode(status, PD_INVALID_ARGUMENT, PD_DATA_LOSS),
+                                   "the fetch '%s' is wrong", fetch->name)
+                : NULL;
+}
