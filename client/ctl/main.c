@@ -28,6 +28,8 @@ static const command commands[] = {
      pd_ctl_run, "Run a registered graph, or a graph file",
      "A VALUE is a literal such as 1.5, [[1,2],[3,4]], true or text; FILE.npy or @FILE; or dead.\n"
      "A graph file is registered first, with these feeds, fetches and target nodes.\n"},
+    {"snapshot", "", 0, 0, PD_FLAGS_DAEMON | PD_FLAGS_SNAPSHOT, pd_ctl_snapshot,
+     "Save the daemon's state, and wait until it is on the disk", "The daemon needs a --state-dir.\n"},
     {"check", " GRAPH", 1, 1, PD_FLAGS_CHECK, pd_ctl_check,
      "List what a graph needs that this build cannot run",
      "GRAPH is a GraphDef, binary or text. No daemon is needed.\n"},

@@ -24,6 +24,8 @@ static const pd_flag table[] = {
     {"markdown", "", PD_FLAG_SWITCH, FIELD(markdown), PD_FLAGS_OPS, "print the list as a Markdown table"},
     {"job", "NAME", PD_FLAG_TEXT, FIELD(job), PD_FLAGS_CHECK,
      "only the nodes that are placed on this job, such as ps"},
+    {"full", "", PD_FLAG_SWITCH, FIELD(full), PD_FLAGS_SNAPSHOT,
+     "write whole embedding tables, and not only their changes"},
     {"target", "HOST:PORT", PD_FLAG_TEXT, FIELD(target), PD_FLAGS_DAEMON,
      "the daemon (default: 127.0.0.1:2222)"},
     {"path", "auto|star|grpc", PD_FLAG_TEXT, FIELD(path), PD_FLAGS_DAEMON,

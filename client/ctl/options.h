@@ -11,6 +11,7 @@ typedef enum pd_flag_group {
   PD_FLAGS_RUN = 1 << 3,
   PD_FLAGS_OPS = 1 << 4,
   PD_FLAGS_CHECK = 1 << 5,
+  PD_FLAGS_SNAPSHOT = 1 << 6,
 } pd_flag_group;
 
 // Texts are borrowed from the arguments.
@@ -20,7 +21,7 @@ typedef struct pd_ctl_options {
   pd_words feeds, fetches, target_nodes;
   int64_t connect_timeout_ms, timeout_ms;
   pd_optional_number step_id, graph_count;
-  bool json, help, clear_devices, markdown;
+  bool json, help, clear_devices, markdown, full;
 } pd_ctl_options;
 
 // The index of the first argument that is neither a flag nor a flag's value, or `count`.

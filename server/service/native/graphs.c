@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/native/chunk.h"
 #include "common/wire/message.h"
+#include "server/snapshot/graph_source.h"
 
 // Clients need not deregister. One whose graph has been dropped registers it again.
 enum { MAX_GRAPHS = 100000 };
@@ -65,11 +66,14 @@ pd_status *pd_native_graph_find(pd_native_graphs *graphs, pd_bytes handle, pd_na
 static pd_native_graph *unlist_locked(pd_native_graphs *graphs, pd_native_graph *graph) {
   pd_table_remove(&graphs->by_handle, &graph->entry);
   pd_list_remove(&graphs->by_recency, &graph->recency);
+  pd_resource_key source = pd_graph_source_key(pd_bytes_of(graph->signature.handle));
+  if (graphs->keeps_sources) pd_store_remove(graphs->session->store, &source);
   return graph;
 }
 
-// Gives a new reference to `fresh`, or to its equal that another thread added first.
-static pd_native_graph *add(pd_native_graphs *graphs, pd_native_graph *fresh) {
+// Gives a new reference to `fresh`, or to its equal that another thread added first. Consumes `source`, which
+// is optional.
+static pd_native_graph *add(pd_native_graphs *graphs, pd_native_graph *fresh, pd_resource *source) {
   pd_bytes handle = pd_bytes_of(fresh->signature.handle);
   pthread_mutex_lock(&graphs->mutex);
   pd_native_graph *graph = find_locked(graphs, handle), *evicted = NULL;
@@ -79,6 +83,7 @@ static pd_native_graph *add(pd_native_graphs *graphs, pd_native_graph *fresh) {
     pd_table_insert(&graphs->by_handle, &fresh->entry, pd_hash(handle, 0));
     pd_list_append(&graphs->by_recency, &fresh->recency);
   }
+  if (source) pd_resource_release(pd_store_add(graphs->session->store, source));
   if (graphs->by_recency.count > MAX_GRAPHS)
     evicted = unlist_locked(graphs, graph_of(graphs->by_recency.first));
   pthread_mutex_unlock(&graphs->mutex);
@@ -100,6 +105,19 @@ static pd_status *index_feeds(pd_native_graph *graph) {
   return NULL;
 }
 
+static pd_status *make_source(const Paramd__V1__RegisterGraphRequest *request, const char *handle,
+                              pd_resource **out_source) {
+  pd_blob *bytes = pd_blob_new((pd_bytes){NULL, protobuf_c_message_get_packed_size(&request->base)});
+  if (!bytes) return pd_out_of_memory();
+  protobuf_c_message_pack(&request->base, (uint8_t *)bytes->bytes);
+  pd_tensor *tensor = NULL;
+  pd_status *status = pd_tensor_new_from(PD_STRING, PD_SCALAR, &bytes, &tensor);
+  if (!status) status = pd_graph_source_new(pd_bytes_of(handle), tensor, out_source);
+  pd_tensor_release(tensor);
+  pd_blob_release(bytes);
+  return status;
+}
+
 static pd_status *find_or_compile(pd_native_graphs *graphs, const Paramd__V1__RegisterGraphRequest *request,
                                   pd_arena *scratch, pd_native_graph *draft, pd_native_graph **out_graph) {
   Tensorflow__GraphDef *def;
@@ -110,7 +128,9 @@ static pd_status *find_or_compile(pd_native_graphs *graphs, const Paramd__V1__Re
   if (*out_graph) return NULL;
   PD_TRY(index_feeds(draft));
   PD_TRY(pd_plan_compile(graphs->session, def, &draft->plan));
-  *out_graph = add(graphs, draft);
+  pd_resource *source = NULL;
+  if (graphs->keeps_sources) PD_TRY(make_source(request, draft->signature.handle, &source));
+  *out_graph = add(graphs, draft, source);
   return NULL;
 }
 

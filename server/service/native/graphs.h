@@ -23,6 +23,7 @@ typedef struct pd_native_graph {
 
 typedef struct pd_native_graphs {
   pd_session *session;  // one for all, so that they share stateful nodes by name
+  bool keeps_sources;   // in the store, for snapshots; set before any graph is registered
   pthread_mutex_t mutex;
   pd_table by_handle;
   pd_list by_recency;

@@ -1,0 +1,109 @@
+#include "server/service/native/durable.h"
+
+#include "common/base/log.h"
+#include "common/base/system.h"
+#include "common/base/text.h"
+#include "common/native/chunk.h"
+#include "common/wire/message.h"
+#include "server/snapshot/graph_source.h"
+
+// ---- The Snapshot call ----
+
+// In the call's arena.
+typedef struct snapshot_call {
+  pd_snapshot_request request;
+  pd_snapshots *snapshots;
+  pd_rpc_call *call;
+  pd_cancel_hook on_cancel;
+} snapshot_call;
+
+static pd_status *write_report(pd_writer *reply, const pd_snapshot_report *report, pd_arena *arena) {
+  Paramd__V1__SnapshotResponse response = PARAMD__V1__SNAPSHOT_RESPONSE__INIT;
+  response.number = report->number;
+  response.path = pd_arena_copy(arena, pd_bytes_of(report->folder));
+  if (!response.path) return pd_out_of_memory();
+  pd_text_make_utf8(response.path, strlen(response.path));
+  response.incremental = report->base != report->number;
+  response.bytes = report->bytes;
+  response.seconds = (double)report->duration / PD_SECOND;
+  response.variables = report->variables;
+  response.tables = report->tables;
+  response.graphs = report->graphs;
+  pd_write_message(reply, &response.base);
+  return NULL;
+}
+
+static void answer(pd_snapshot_request *request, pd_status *status, const pd_snapshot_report *report) {
+  snapshot_call *own = PD_CONTAINER_OF(request, snapshot_call, request);
+  pd_cancel_remove(pd_rpc_cancel(own->call), &own->on_cancel);
+  pd_writer reply = {0};
+  pd_status *outcome =
+      status ? pd_status_retain(status) : write_report(&reply, report, pd_rpc_arena(own->call));
+  pd_rpc_answer(own->call, outcome, &reply);
+}
+
+// A snapshot that has begun goes on.
+static void withdraw(pd_cancel_hook *hook, pd_status *reason) {
+  snapshot_call *own = PD_CONTAINER_OF(hook, snapshot_call, on_cancel);
+  if (pd_snapshots_withdraw(own->snapshots, &own->request)) answer(&own->request, reason, NULL);
+}
+
+static pd_status *start_snapshot(pd_snapshots *snapshots, pd_rpc_call *call) {
+  if (!snapshots)
+    return pd_error(PD_FAILED_PRECONDITION, "this daemon takes no snapshots: it has no --state-dir");
+  Paramd__V1__SnapshotRequest *message;
+  PD_TRY(pd_message_parse(&paramd__v1__snapshot_request__descriptor, pd_rpc_request(call), pd_rpc_arena(call),
+                          &message));
+  snapshot_call *own = pd_arena_alloc(pd_rpc_arena(call), 1, sizeof *own);
+  if (!own) return pd_out_of_memory();
+  *own = (snapshot_call){
+      .request = {.full = message->full, .done = answer}, .snapshots = snapshots, .call = call};
+  pd_cancel *cancel = pd_rpc_cancel(call);
+  if (!pd_cancel_add(cancel, &own->on_cancel, withdraw)) return pd_status_retain(pd_cancel_reason(cancel));
+  pd_status *status = pd_snapshots_request(snapshots, &own->request);
+  if (status) pd_cancel_remove(cancel, &own->on_cancel);
+  return status;
+}
+
+static void handle_snapshot(void *snapshots, pd_rpc_call *call) {
+  pd_status *status = start_snapshot(snapshots, call);
+  if (status) pd_rpc_answer(call, status, NULL);
+}
+
+pd_status *pd_add_snapshot_call(pd_rpc_server *server, pd_snapshots *snapshots) {
+  static const pd_rpc_method method = {.path = PD_NATIVE_METHOD("Snapshot"), .handle = handle_snapshot};
+  return pd_rpc_server_add(server, &method, 1, snapshots);
+}
+
+// ---- Graphs ----
+
+static pd_status *register_source(pd_native_graphs *graphs, const pd_graph_source *source) {
+  // Registering puts it back, under the handle that it gets now.
+  pd_store_remove(graphs->session->store, &source->resource.key);
+  pd_arena arena = {0};
+  Paramd__V1__RegisterGraphRequest *request;
+  pd_native_graph *graph = NULL;
+  pd_status *status = pd_message_parse(&paramd__v1__register_graph_request__descriptor,
+                                       pd_reader_of(pd_tensor_string(source->request, 0)), &arena, &request);
+  if (!status) status = pd_native_graph_register(graphs, request, &graph);
+  pd_native_graph_release(graph);
+  pd_arena_clear(&arena);
+  if (!status || pd_status_code(status) == PD_RESOURCE_EXHAUSTED)
+    return pd_status_prefix(status, "cannot register the saved graph %s", source->resource.key.name.data);
+  pd_log(PD_LOG_WARNING, "dropped the saved graph %s: %s", source->resource.key.name.data,
+         pd_status_message(status));
+  pd_status_release(status);
+  return NULL;
+}
+
+pd_status *pd_register_loaded_graphs(pd_native_graphs *graphs) {
+  pd_resource_list list;
+  PD_TRY(pd_store_list(graphs->session->store, &list));
+  pd_status *status = NULL;
+  for (size_t i = 0; i < list.count && !status; i++) {
+    if (list.items[i]->kind == &pd_graph_source_kind)
+      status = register_source(graphs, (pd_graph_source *)list.items[i]);
+  }
+  pd_resource_list_clear(&list);
+  return status;
+}

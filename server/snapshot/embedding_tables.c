@@ -1,0 +1,294 @@
+#include "server/snapshot/embedding_tables.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "common/base/alloc.h"
+#include "common/wire/message.h"
+
+enum { MAX_SCANS = 16 };  // of one table, in one snapshot
+
+typedef Paramd__Snapshot__EmbeddingTable description;
+typedef Paramd__Snapshot__Scan saved_scan;
+typedef Paramd__Snapshot__Scan__Piece piece_kind;
+#define PIECE(name) PARAMD__SNAPSHOT__SCAN__PIECE__##name
+_Static_assert((int)PIECE(ROWS) == PD_EMBEDDING_ROWS && (int)PIECE(CANDIDATES) == PD_EMBEDDING_CANDIDATES &&
+                   (int)PIECE(REMOVED) == PD_EMBEDDING_REMOVED,
+               "manifests hold these numbers");
+
+// A piece is these tensors, each with one element or row for each key. Removed keys have only the first.
+typedef struct column {
+  const char *name;
+  pd_dtype dtype;
+} column;
+enum { KEYS, LAST_USED, PAYLOAD, COLUMN_COUNT };
+static const column columns[][COLUMN_COUNT] = {
+    [PD_EMBEDDING_ROWS] = {{"keys", PD_INT64}, {"last_used", PD_UINT32}, {"rows", PD_FLOAT32}},
+    [PD_EMBEDDING_CANDIDATES] = {{"keys", PD_INT64}, {"last_used", PD_UINT32}, {"sightings", PD_UINT32}},
+    [PD_EMBEDDING_REMOVED] = {{"keys", PD_INT64}},
+};
+
+static pd_shape column_shape(const column *own, const pd_embedding *table, int64_t count) {
+  const pd_embedding_config *config = pd_embedding_config_of(table);
+  return (pd_shape){own->dtype == PD_FLOAT32 ? 2 : 1,
+                    {count, config->dim + (int64_t)pd_embedding_state_size(config)}};
+}
+
+static char *column_name(const saved_scan *scan, size_t piece, const column *own) {
+  return pd_format("%s/%06zu/%s", scan->prefix, piece, own->name);
+}
+
+char *pd_rows_prefix(const char *folder, uint64_t number) {
+  return pd_format("%s/rows-%08" PRIu64, folder, number);
+}
+
+// ---- Manifests ----
+
+// NULL for an entry of another kind.
+static const description *table_of(const pd_manifest_entry *entry) {
+  return entry->kind_case == PD_ENTRY_KIND(EMBEDDING_TABLE) ? entry->embedding_table : NULL;
+}
+
+uint64_t pd_manifest_base(const pd_manifest *manifest) {
+  uint64_t base = manifest->number;
+  for (size_t i = 0; i < manifest->n_entries; i++) {
+    const description *table = table_of(manifest->entries[i]);
+    if (table) base = PD_MIN(base, table->scans[0]->number);
+  }
+  return base;
+}
+
+bool pd_manifest_can_be_built_on(const pd_manifest *manifest) {
+  uint64_t whole_bytes = 0, changed_bytes = 0;
+  for (size_t i = 0; i < manifest->n_entries; i++) {
+    const description *table = table_of(manifest->entries[i]);
+    for (size_t j = 0; table && j < table->n_scans; j++)
+      *(j ? &changed_bytes : &whole_bytes) += table->scans[j]->bytes;
+    if (table && table->n_scans >= MAX_SCANS) return false;
+  }
+  return changed_bytes < whole_bytes;
+}
+
+const pd_manifest_entry *pd_manifest_find_table(const pd_manifest *manifest, const pd_manifest_entry *entry) {
+  for (size_t i = 0; i < manifest->n_entries; i++) {
+    const pd_manifest_entry *other = manifest->entries[i];
+    if (table_of(other) && other->device == entry->device &&
+        pd_bytes_equal(pd_bytes_of_field(other->name), pd_bytes_of_field(entry->name)) &&
+        pd_bytes_equal(pd_bytes_of_field(other->container), pd_bytes_of_field(entry->container))) {
+      return other;
+    }
+  }
+  return NULL;
+}
+
+// ---- Saving ----
+
+static char *config_text(const pd_embedding *table, pd_arena *arena) {
+  json_t *config = pd_embedding_config_to_json(pd_embedding_config_of(table));
+  size_t size = config ? json_dumpb(config, NULL, 0, JSON_COMPACT) : 0;
+  char *text = size ? pd_arena_alloc(arena, size + 1, 1) : NULL;
+  if (text && json_dumpb(config, text, size, JSON_COMPACT) != size) text = NULL;
+  json_decref(config);
+  return text;
+}
+
+// The new manifest outlives the previous one.
+static pd_status *copy_scan(const saved_scan *scan, pd_arena *arena, saved_scan **out_copy) {
+  saved_scan copy = PARAMD__SNAPSHOT__SCAN__INIT;
+  copy.number = scan->number;
+  copy.bytes = scan->bytes;
+  copy.prefix = pd_arena_copy(arena, pd_bytes_of(scan->prefix));
+  copy.n_pieces = scan->n_pieces;
+  copy.pieces = pd_arena_alloc(arena, scan->n_pieces + 1, sizeof *copy.pieces);
+  if (!copy.prefix || !copy.pieces) return pd_out_of_memory();
+  pd_copy(copy.pieces, scan->pieces, scan->n_pieces * sizeof *copy.pieces);
+  *out_copy = PD_NEW_MESSAGE(arena, copy);
+  return *out_copy ? NULL : pd_out_of_memory();
+}
+
+pd_status *pd_embedding_table_begin(pd_embedding *table, pd_manifest_entry *entry, uint64_t number,
+                                    const pd_manifest *previous, pd_arena *arena,
+                                    pd_embedding_scan **out_scan) {
+  const pd_manifest_entry *earlier = previous ? pd_manifest_find_table(previous, entry) : NULL;
+  pd_embedding_scan_info info;
+  PD_TRY(pd_embedding_scan_begin(table, earlier != NULL, &info, out_scan));
+  size_t earlier_count = earlier && !info.is_full ? earlier->embedding_table->n_scans : 0;
+  description saved = PARAMD__SNAPSHOT__EMBEDDING_TABLE__INIT;
+  saved.config = config_text(table, arena);
+  saved.step = info.step;
+  saved.n_scans = earlier_count + 1;
+  saved.scans = pd_arena_alloc(arena, saved.n_scans, sizeof(saved_scan *));
+  if (!saved.config || !saved.scans) return pd_out_of_memory();
+  for (size_t i = 0; i < earlier_count; i++)
+    PD_TRY(copy_scan(earlier->embedding_table->scans[i], arena, &saved.scans[i]));
+  saved_scan fresh = PARAMD__SNAPSHOT__SCAN__INIT;
+  fresh.number = number;
+  PD_TRY(copy_scan(&fresh, arena, &saved.scans[earlier_count]));
+  entry->kind_case = PD_ENTRY_KIND(EMBEDDING_TABLE);
+  entry->embedding_table = PD_NEW_MESSAGE(arena, saved);
+  return entry->embedding_table ? NULL : pd_out_of_memory();
+}
+
+// Consumes both paths, which may be NULL for lack of memory. Another table may have linked the file already.
+static pd_status *link_file(char *from, char *to) {
+  pd_status *status = from && to ? NULL : pd_out_of_memory();
+  if (!status && link(from, to) != 0 && errno != EEXIST) status = pd_file_error("make a hard link to", from);
+  pd_free(from);
+  pd_free(to);
+  return status;
+}
+
+pd_status *pd_embedding_table_link(const pd_manifest_entry *entry, const char *from, const char *to) {
+  const description *saved = entry->embedding_table;
+  pd_status *status = NULL;
+  for (size_t i = 0; i + 1 < saved->n_scans && !status; i++) {
+    char *old = pd_rows_prefix(from, saved->scans[i]->number),
+         *fresh = pd_rows_prefix(to, saved->scans[i]->number);
+    status = old && fresh ? link_file(pd_index_path(old), pd_index_path(fresh)) : pd_out_of_memory();
+    if (!status) status = link_file(pd_shard_path(old, 0, 1), pd_shard_path(fresh, 0, 1));
+    pd_free(old);
+    pd_free(fresh);
+  }
+  return status;
+}
+
+static pd_status *write_piece(pd_bundle_writer *bundle, saved_scan *scan, const pd_embedding *table,
+                              const pd_embedding_piece *piece) {
+  const void *data[] = {piece->keys, piece->last_used,
+                        piece->rows ? (const void *)piece->rows : piece->sightings};
+  pd_status *status = NULL;
+  for (int i = 0; i < COLUMN_COUNT && columns[piece->kind][i].name && !status; i++) {
+    const column *own = &columns[piece->kind][i];
+    pd_shape shape = column_shape(own, table, (int64_t)piece->count);
+    size_t size = (size_t)pd_dims_product(pd_shape_dims(&shape)) * pd_dtype_size(own->dtype);
+    char *name = column_name(scan, scan->n_pieces, own);
+    status = name ? pd_bundle_begin_tensor(bundle, pd_bytes_of(name), own->dtype, pd_shape_dims(&shape))
+                  : pd_out_of_memory();
+    if (!status) status = pd_bundle_append(bundle, (pd_bytes){data[i], size});
+    if (!status) status = pd_bundle_end_tensor(bundle);
+    pd_free(name);
+    scan->bytes += size;
+  }
+  return status;
+}
+
+// The list doubles whenever its length is a power of two.
+static pd_status *list_piece(saved_scan *scan, piece_kind kind, pd_arena *arena) {
+  if (scan->n_pieces && !(scan->n_pieces & (scan->n_pieces - 1))) {
+    piece_kind *longer = pd_arena_alloc(arena, 2 * scan->n_pieces, sizeof *longer);
+    if (!longer) return pd_out_of_memory();
+    scan->pieces = memcpy(longer, scan->pieces, scan->n_pieces * sizeof *longer);
+  }
+  scan->pieces[scan->n_pieces++] = kind;
+  return NULL;
+}
+
+pd_status *pd_embedding_table_write(pd_entry_writer *writer, pd_manifest_entry *entry,
+                                    const pd_embedding *table, pd_embedding_scan *scan) {
+  saved_scan *saved = entry->embedding_table->scans[entry->embedding_table->n_scans - 1];
+  PD_TRY(pd_entry_unique_name(writer, entry, "", &saved->prefix));
+  for (;;) {
+    pd_embedding_piece piece;
+    PD_TRY(pd_embedding_scan_next(scan, &piece));
+    if (!piece.count) return NULL;
+    PD_TRY(write_piece(writer->bundle, saved, table, &piece));
+    PD_TRY(list_piece(saved, (piece_kind)piece.kind, writer->arena));
+  }
+}
+
+// ---- Loading ----
+
+pd_status *pd_embedding_table_config(const pd_manifest_entry *entry, pd_embedding_config *out_config) {
+  const description *saved = entry->embedding_table;
+  if (!saved->n_scans) return pd_entry_is_malformed();
+  json_error_t error;
+  json_t *config = json_loads(saved->config, 0, &error);
+  if (!config)
+    return json_error_code(&error) == json_error_out_of_memory ? pd_out_of_memory() : pd_entry_is_malformed();
+  pd_status *status = pd_embedding_config_from_json(config, out_config);
+  json_decref(config);
+  return status;
+}
+
+typedef struct open_rows {
+  pd_link link;
+  uint64_t number;
+  char *prefix;
+  pd_bundle_reader bundle;
+} open_rows;
+
+void pd_rows_reader_close(pd_rows_reader *reader) {
+  while (reader->open.first) {
+    open_rows *rows = PD_CONTAINER_OF(pd_list_pop(&reader->open), open_rows, link);
+    pd_bundle_close(&rows->bundle);
+    pd_free(rows->prefix);
+    pd_free(rows);
+  }
+}
+
+static pd_status *find_or_open(pd_rows_reader *reader, uint64_t number, pd_bundle_reader **out_bundle) {
+  PD_LIST_EACH (link, &reader->open) {
+    open_rows *rows = PD_CONTAINER_OF(link, open_rows, link);
+    *out_bundle = &rows->bundle;
+    if (rows->number == number) return NULL;
+  }
+  open_rows *rows = pd_calloc(1, sizeof *rows);
+  if (!rows) return pd_out_of_memory();
+  pd_list_append(&reader->open, &rows->link);
+  rows->number = number;
+  rows->prefix = pd_rows_prefix(reader->folder, number);
+  *out_bundle = &rows->bundle;
+  return rows->prefix ? pd_bundle_open(&rows->bundle, rows->prefix, reader->cancel, reader->pool)
+                      : pd_out_of_memory();
+}
+
+// After an error the caller releases the tensors.
+static pd_status *restore_piece(pd_bundle_reader *bundle, const saved_scan *scan, size_t index,
+                                pd_embedding *table, pd_tensor **tensors) {
+  uint32_t kind = scan->pieces[index];
+  if (kind >= PD_COUNT_OF(columns)) return pd_entry_is_malformed();
+  const void *data[COLUMN_COUNT] = {0};
+  int64_t count = 0;
+  for (int i = 0; i < COLUMN_COUNT && columns[kind][i].name; i++) {
+    char *name = column_name(scan, index, &columns[kind][i]);
+    if (!name) return pd_out_of_memory();
+    pd_status *status = pd_bundle_read(bundle, pd_bytes_of(name), columns[kind][i].dtype, NULL, &tensors[i]);
+    pd_free(name);
+    PD_TRY(status);
+    if (i == KEYS) count = tensors[i]->count;
+    pd_shape shape = column_shape(&columns[kind][i], table, count);
+    if (!pd_dims_equal(pd_tensor_dims(tensors[i]), pd_shape_dims(&shape))) return pd_entry_is_malformed();
+    data[i] = tensors[i]->data;
+  }
+  pd_embedding_piece piece = {.kind = kind,
+                              .count = (size_t)count,
+                              .keys = data[KEYS],
+                              .last_used = data[LAST_USED],
+                              .rows = kind == PD_EMBEDDING_ROWS ? data[PAYLOAD] : NULL,
+                              .sightings = kind == PD_EMBEDDING_CANDIDATES ? data[PAYLOAD] : NULL};
+  return pd_embedding_restore(table, &piece);
+}
+
+pd_status *pd_embedding_table_read(pd_rows_reader *reader, const pd_manifest_entry *entry,
+                                   pd_embedding *table) {
+  const description *saved = entry->embedding_table;
+  for (size_t i = 0; i < saved->n_scans; i++) {
+    pd_bundle_reader *bundle;
+    PD_TRY(find_or_open(reader, saved->scans[i]->number, &bundle));
+    for (size_t piece = 0; piece < saved->scans[i]->n_pieces; piece++) {
+      pd_tensor *tensors[COLUMN_COUNT] = {0};
+      pd_status *status = restore_piece(bundle, saved->scans[i], piece, table, tensors);
+      for (int j = 0; j < COLUMN_COUNT; j++) pd_tensor_release(tensors[j]);
+      PD_TRY(status);
+    }
+  }
+  return NULL;
+}
+
+pd_status *pd_embedding_table_mark_saved(pd_embedding *table) {
+  pd_embedding_scan *scan;
+  PD_TRY(pd_embedding_scan_begin(table, false, &(pd_embedding_scan_info){0}, &scan));
+  pd_embedding_scan_end(scan, true);
+  return NULL;
+}

@@ -1,0 +1,197 @@
+#include "server/snapshot/load.h"
+
+#include <inttypes.h>
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "common/wire/message.h"
+#include "server/snapshot/graph_source.h"
+#include "server/snapshot/lookup_tables.h"
+
+pd_status *pd_loader_open(pd_loader *loader, const pd_state_owner *owner, const char *folder) {
+  *loader = (pd_loader){.owner = owner,
+                        .folder = pd_strdup(pd_bytes_of(folder)),
+                        .prefix = pd_format("%s/" PD_CHECKPOINT_NAME, folder)};
+  pd_cancel_init(&loader->never);
+  loader->rows =
+      (pd_rows_reader){.folder = loader->folder, .cancel = &loader->never, .pool = owner->file_pool};
+  if (!loader->folder || !loader->prefix) return pd_out_of_memory();
+  PD_TRY(pd_manifest_read(folder, &loader->saved.arena, &loader->saved.manifest));
+  return pd_bundle_open(&loader->checkpoint, loader->prefix, &loader->never, owner->file_pool);
+}
+
+void pd_loader_close(pd_loader *loader) {
+  if (!loader->owner) return;
+  pd_rows_reader_close(&loader->rows);
+  pd_bundle_close(&loader->checkpoint);
+  pd_cancel_destroy(&loader->never);
+  pd_saved_clear(&loader->saved);
+  pd_free(loader->folder);
+  pd_free(loader->prefix);
+  *loader = (pd_loader){0};
+}
+
+// ---- Entries. The caller of these releases the resource also after an error. ----
+
+static pd_status *load_variable(pd_loader *loader, const pd_manifest_entry *entry,
+                                pd_resource **out_resource) {
+  const pd_resource_kind *kind = entry->variable->is_ref ? &pd_ref_variable_kind : &pd_resource_variable_kind;
+  pd_resource_key key = pd_entry_key(loader->owner, entry, kind);
+  pd_tensor *value;
+  PD_TRY(pd_entry_read_tensor(&loader->checkpoint, entry, 0, entry->variable->dtype, &value));
+  pd_update update = {.count = 1};
+  pd_status *status = pd_variable_new(kind, &key, value->dtype, PD_ANY_SHAPE, &update.variables[0]);
+  *out_resource = (pd_resource *)update.variables[0];
+  if (!status) status = pd_update_lock(&update, true);
+  if (!status) {
+    pd_update_replace(&update, value);
+    pd_update_unlock(&update);
+  }
+  pd_tensor_release(value);
+  return status;
+}
+
+static pd_status *load_lookup_table(pd_loader *loader, const pd_manifest_entry *entry,
+                                    pd_resource **out_resource) {
+  pd_resource_key key = pd_entry_key(loader->owner, entry, &pd_lookup_kind);
+  return pd_lookup_table_load(&loader->checkpoint, entry, &key, out_resource);
+}
+
+static pd_status *load_graph(pd_loader *loader, const pd_manifest_entry *entry, pd_resource **out_resource) {
+  pd_tensor *request;
+  PD_TRY(pd_entry_read_tensor(&loader->checkpoint, entry, 0, PD_STRING, &request));
+  pd_status *status = request->rank
+                          ? pd_entry_is_malformed()
+                          : pd_graph_source_new(pd_bytes_of_field(entry->name), request, out_resource);
+  pd_tensor_release(request);
+  return status;
+}
+
+static pd_status *load_embedding_table(pd_loader *loader, const pd_manifest_entry *entry,
+                                       pd_resource **out_resource) {
+  pd_resource_key key = pd_entry_key(loader->owner, entry, &pd_embedding_kind);
+  pd_embedding_config config;
+  PD_TRY(pd_embedding_table_config(entry, &config));
+  PD_TRY(pd_embedding_new(&key, &config, out_resource));
+  pd_embedding *table = (pd_embedding *)*out_resource;
+  pd_embedding_advance(table, entry->embedding_table->step);
+  PD_TRY(pd_embedding_table_read(&loader->rows, entry, table));
+  return pd_embedding_table_mark_saved(table);
+}
+
+pd_status *pd_check_entry_device(const pd_state_owner *owner, const pd_manifest_entry *entry) {
+  if (entry->device < 0) return pd_entry_is_malformed();
+  if (entry->device < owner->device_count) return NULL;
+  return pd_error(PD_FAILED_PRECONDITION, "it is on CPU:%d, which needs --devices %" PRId64, entry->device,
+                  (int64_t)entry->device + 1);
+}
+
+static pd_status *load_entry(pd_loader *loader, const pd_manifest_entry *entry, pd_resource **out_resource) {
+  PD_TRY(pd_check_entry_device(loader->owner, entry));
+  switch (entry->kind_case) {
+    case PD_ENTRY_KIND(VARIABLE): return load_variable(loader, entry, out_resource);
+    case PD_ENTRY_KIND(LOOKUP_TABLE): return load_lookup_table(loader, entry, out_resource);
+    case PD_ENTRY_KIND(GRAPH): return load_graph(loader, entry, out_resource);
+    case PD_ENTRY_KIND(EMBEDDING_TABLE): return load_embedding_table(loader, entry, out_resource);
+    default: return pd_error(PD_UNIMPLEMENTED, "it is of a kind that only a later paramd can load");
+  }
+}
+
+pd_status *pd_loader_add(pd_loader *loader, const pd_manifest_entry *entry, pd_store *store) {
+  pd_resource *resource = NULL;
+  pd_status *status = load_entry(loader, entry, &resource);
+  if (status) {
+    pd_resource_release(resource);
+    return pd_status_prefix(status, "'%.*s'", PD_BYTES_ARGS(pd_bytes_of_field(entry->name)));
+  }
+  pd_resource *earlier = pd_store_find(store, &resource->key);
+  if (earlier && earlier->kind != &pd_graph_source_kind) {
+    pd_log(PD_LOG_WARNING, "'%s' in %s is left out: an earlier snapshot in the list has one of that name",
+           earlier->key.name.data, loader->folder);
+  }
+  pd_resource_release(earlier);
+  pd_resource_release(pd_store_add(store, resource));
+  return NULL;
+}
+
+// ---- Recovering ----
+
+static pd_status *check_origin(const pd_loader *loader, uint64_t number) {
+  const pd_manifest *manifest = loader->saved.manifest;
+  const pd_state_owner *owner = loader->owner;
+  if (strcmp(manifest->job, owner->job) != 0 || manifest->task != owner->task) {
+    return pd_error(
+        PD_FAILED_PRECONDITION,
+        "it is of /job:%s/task:%d, and this is /job:%s/task:%d. Each task needs a --state-dir of its "
+        "own; --restore-from takes over another's state",
+        manifest->job, manifest->task, owner->job, owner->task);
+  }
+  if (manifest->number == number) return NULL;
+  return pd_error(PD_FAILED_PRECONDITION, "its folder has been renamed: it is snapshot %" PRIu64,
+                  manifest->number);
+}
+
+static pd_status *move_all(pd_store *from, pd_store *to) {
+  pd_resource_list list;
+  PD_TRY(pd_store_list(from, &list));
+  for (size_t i = 0; i < list.count; i++) {
+    pd_store_remove(from, &list.items[i]->key);
+    pd_resource_retain(list.items[i]);
+    pd_resource_release(pd_store_add(to, list.items[i]));
+  }
+  pd_resource_list_clear(&list);
+  return NULL;
+}
+
+// All of it, or nothing.
+static pd_status *load_snapshot(const pd_state_owner *owner, const pd_state_dir *dir, uint64_t number,
+                                pd_saved *out_saved) {
+  pd_loader loader;
+  pd_store *staged = NULL;
+  pd_status *status = pd_loader_open(&loader, owner, PD_FOLDER(dir, number));
+  if (!status) status = check_origin(&loader, number);
+  if (!status) status = pd_store_new(&staged);
+  for (size_t i = 0; !status && i < loader.saved.manifest->n_entries; i++)
+    status = pd_loader_add(&loader, loader.saved.manifest->entries[i], staged);
+  if (!status) status = move_all(staged, owner->store);
+  if (!status) {
+    *out_saved = loader.saved;
+    loader.saved = (pd_saved){0};
+  }
+  pd_store_free(staged);
+  pd_loader_close(&loader);
+  return status;
+}
+
+// After any other error the snapshot may well be good, and falling back would throw its updates away.
+static bool means_damage(pd_code code) {
+  return code == PD_DATA_LOSS || code == PD_NOT_FOUND || code == PD_OUT_OF_RANGE ||
+         code == PD_INVALID_ARGUMENT || code == PD_INTERNAL || code == PD_UNKNOWN;
+}
+
+pd_status *pd_recover(const pd_state_owner *owner, pd_state_dir *dir, pd_saved *out_saved) {
+  *out_saved = (pd_saved){0};
+  size_t good_count = dir->count;
+  for (; good_count; good_count--) {
+    uint64_t number = dir->numbers[good_count - 1];
+    pd_status *status = load_snapshot(owner, dir, number, out_saved);
+    if (!status) break;
+    if (!means_damage(pd_status_code(status)))
+      return pd_status_prefix(status, "cannot load %s", PD_FOLDER(dir, number));
+    pd_log(PD_LOG_ERROR, "snapshot %" PRIu64 " is damaged: %s", number, pd_status_message(status));
+    pd_status_release(status);
+  }
+  if (!good_count && dir->has_been_used) {
+    return pd_error(
+        PD_DATA_LOSS,
+        "%s has no snapshot that can be loaded, and is left as it is. To start without its state, "
+        "move it away",
+        dir->path);
+  }
+  if (good_count < dir->count) {
+    pd_log(PD_LOG_ERROR, "fell back to snapshot %" PRIu64 ": the updates after it are lost",
+           dir->numbers[good_count - 1]);
+  }
+  pd_state_dir_repair(dir, good_count);
+  return NULL;
+}

@@ -1,0 +1,34 @@
+// Reads snapshots into a store that nobody uses yet. Waits for the disk.
+#pragma once
+
+#include "server/snapshot/embedding_tables.h"
+#include "server/snapshot/save.h"
+
+// One snapshot's folder. Errors name the file.
+typedef struct pd_loader {
+  const pd_state_owner *owner;
+  char *folder, *prefix;
+  pd_saved saved;
+  pd_cancel never;
+  pd_bundle_reader checkpoint;
+  pd_rows_reader rows;
+} pd_loader;
+
+// Reads the manifest and the index. Close it also after an error.
+PD_MUST_USE pd_status *pd_loader_open(pd_loader *loader, const pd_state_owner *owner, const char *folder);
+
+// Accepts one that is zeroed.
+void pd_loader_close(pd_loader *loader);
+
+// Adds the entry's resource to `store`. If one has its key already, that stays, with a warning.
+// Errors: those of pd_bundle_read; FAILED_PRECONDITION for a device that the owner lacks; UNIMPLEMENTED for a
+// kind of entry from a later paramd.
+PD_MUST_USE pd_status *pd_loader_add(pd_loader *loader, const pd_manifest_entry *entry, pd_store *store);
+
+// FAILED_PRECONDITION if the owner lacks the entry's device.
+PD_MUST_USE pd_status *pd_check_entry_device(const pd_state_owner *owner, const pd_manifest_entry *entry);
+
+// Loads the newest snapshot that is not damaged into the owner's store, and repairs the directory. With none,
+// an unused directory gives a zeroed `out_saved`, and any other is DATA_LOSS. After an error nothing has
+// changed.
+PD_MUST_USE pd_status *pd_recover(const pd_state_owner *owner, pd_state_dir *dir, pd_saved *out_saved);

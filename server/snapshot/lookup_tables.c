@@ -1,0 +1,94 @@
+#include "server/snapshot/lookup_tables.h"
+
+#include "server/runtime/rendezvous.h"
+
+typedef Paramd__Snapshot__LookupTable description;
+#define STYLE(name) PARAMD__SNAPSHOT__LOOKUP_TABLE__STYLE__##name
+
+enum { KEYS, VALUES, EMPTY_KEY, DELETED_KEY, TENSOR_COUNT };
+static const char *const suffixes[] = {"-keys", "-values", "-empty_key", "-deleted_key"};
+enum { FEWEST_BUCKETS = 4 };
+
+static pd_status *write_tensors(pd_entry_writer *writer, pd_manifest_entry *entry, const pd_lookup *table,
+                                pd_tensor **tensors) {
+  const pd_lookup_spec *spec = &table->spec;
+  description saved = PARAMD__SNAPSHOT__LOOKUP_TABLE__INIT;
+  saved.style = spec->style == PD_LOOKUP_STATIC ? STYLE(STATIC) : STYLE(MUTABLE);
+  saved.key_dtype = (int32_t)spec->key_dtype;
+  saved.value_dtype = (int32_t)spec->value_dtype;
+  saved.n_value_shape = (size_t)spec->value_shape.rank;
+  saved.value_shape = pd_arena_alloc(writer->arena, 1, sizeof *saved.value_shape);
+  if (!saved.value_shape) return pd_out_of_memory();
+  *saved.value_shape = table->value_size;
+  if (spec->style == PD_LOOKUP_DENSE) {
+    const pd_dense_options *options = pd_dense_table_options(table);
+    saved.style = STYLE(DENSE);
+    saved.max_load = options->max_load;
+    tensors[EMPTY_KEY] = options->empty_key;
+    tensors[DELETED_KEY] = options->deleted_key;
+  }
+  for (int i = 0; i < TENSOR_COUNT && tensors[i]; i++)
+    PD_TRY(pd_entry_write_tensor(writer, entry, suffixes[i], tensors[i]));
+  entry->kind_case = PD_ENTRY_KIND(LOOKUP_TABLE);
+  entry->lookup_table = PD_NEW_MESSAGE(writer->arena, saved);
+  return entry->lookup_table ? NULL : pd_out_of_memory();
+}
+
+pd_status *pd_lookup_table_save(pd_entry_writer *writer, pd_manifest_entry *entry, pd_lookup *table) {
+  pd_tensor *tensors[TENSOR_COUNT] = {0};
+  pthread_rwlock_rdlock(&table->lock);
+  bool exists = table->size || table->spec.style != PD_LOOKUP_STATIC;
+  pd_status *status = exists ? table->methods->export(table, &tensors[KEYS], &tensors[VALUES]) : NULL;
+  pthread_rwlock_unlock(&table->lock);
+  if (exists && !status) status = write_tensors(writer, entry, table, tensors);
+  pd_tensor_release(tensors[KEYS]);
+  pd_tensor_release(tensors[VALUES]);
+  return status;
+}
+
+static pd_status *load_dense(const description *saved, pd_tensor **tensors, const pd_resource_key *key,
+                             pd_lookup_spec *spec, pd_resource **out_table) {
+  if (tensors[EMPTY_KEY]->rank > 1 || !pd_tensor_same_shape(tensors[EMPTY_KEY], tensors[DELETED_KEY]))
+    return pd_entry_is_malformed();
+  spec->style = PD_LOOKUP_DENSE;
+  pd_shape_extend(&spec->key_shape, pd_tensor_dims(tensors[EMPTY_KEY]));
+  pd_dense_options options = {tensors[EMPTY_KEY], tensors[DELETED_KEY], FEWEST_BUCKETS, saved->max_load,
+                              pd_frame_name_hash};
+  PD_TRY(pd_dense_table_new(key, spec, &options, out_table));
+  pd_lookup *table = (pd_lookup *)*out_table;
+  return table->methods->import(table, tensors[KEYS], tensors[VALUES]);
+}
+
+static pd_status *load_packed(const description *saved, pd_tensor **tensors, const pd_resource_key *key,
+                              pd_lookup_spec *spec, pd_resource **out_table) {
+  pd_shape values = {1, {tensors[KEYS]->count}};
+  pd_shape_extend(&values, pd_shape_dims(&spec->value_shape));
+  if (tensors[KEYS]->rank != 1 || !pd_dims_equal(pd_tensor_dims(tensors[VALUES]), pd_shape_dims(&values)))
+    return pd_entry_is_malformed();
+  spec->style = saved->style == STYLE(STATIC) ? PD_LOOKUP_STATIC : PD_LOOKUP_MUTABLE;
+  PD_TRY(pd_packed_table_new(key, spec, out_table));
+  pd_lookup *table = (pd_lookup *)*out_table;
+  return table->methods->import(table, tensors[KEYS], tensors[VALUES]);
+}
+
+pd_status *pd_lookup_table_load(pd_bundle_reader *reader, const pd_manifest_entry *entry,
+                                const pd_resource_key *key, pd_resource **out_table) {
+  const description *saved = entry->lookup_table;
+  if ((uint32_t)saved->style > STYLE(DENSE) || saved->n_value_shape > 1 ||
+      (saved->n_value_shape && saved->value_shape[0] < 0) ||
+      !pd_dtype_in(saved->key_dtype, PD_SET(PD_INT32) | PD_SET(PD_INT64) | PD_SET(PD_STRING))) {
+    return pd_entry_is_malformed();
+  }
+  pd_lookup_spec spec = {.key_dtype = (pd_dtype)saved->key_dtype,
+                         .value_dtype = (pd_dtype)saved->value_dtype};
+  pd_shape_extend(&spec.value_shape, (pd_dims){(int)saved->n_value_shape, saved->value_shape});
+  bool is_dense = saved->style == STYLE(DENSE);
+  pd_tensor *tensors[TENSOR_COUNT] = {0};
+  pd_status *status = NULL;
+  for (size_t i = 0; i < (is_dense ? TENSOR_COUNT : EMPTY_KEY) && !status; i++)
+    status = pd_entry_read_tensor(reader, entry, i, i == VALUES ? saved->value_dtype : saved->key_dtype,
+                                  &tensors[i]);
+  if (!status) status = (is_dense ? load_dense : load_packed)(saved, tensors, key, &spec, out_table);
+  for (int i = 0; i < TENSOR_COUNT; i++) pd_tensor_release(tensors[i]);
+  return status;
+}

@@ -1,0 +1,14 @@
+// TensorFlow's lookup tables in snapshots.
+#pragma once
+
+#include "server/snapshot/entry.h"
+#include "server/store/lookup.h"
+
+// Exports the table under its read lock, and then writes it. Leaves the entry without a kind if the table is
+// static and has not been filled.
+PD_MUST_USE pd_status *pd_lookup_table_save(pd_entry_writer *writer, pd_manifest_entry *entry,
+                                            pd_lookup *table);
+
+// The caller releases the table also after an error.
+PD_MUST_USE pd_status *pd_lookup_table_load(pd_bundle_reader *reader, const pd_manifest_entry *entry,
+                                            const pd_resource_key *key, pd_resource **out_table);

@@ -1,0 +1,199 @@
+#include "server/snapshot/restore.h"
+
+#include <inttypes.h>
+#include <unistd.h>
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "common/base/text.h"
+#include "common/embedding/keys.h"
+#include "common/wire/message.h"
+#include "server/snapshot/load.h"
+
+typedef struct source {
+  pd_state_dir dir;  // keeps its daemon from starting meanwhile
+  pd_loader loader;
+} source;
+
+typedef struct restoring {
+  const pd_state_owner *owner;
+  const pd_restore_spec *spec;
+  source *sources;
+  size_t count;
+} restoring;
+
+// ---- Settings ----
+
+// Empty at the end of the list.
+static pd_bytes take_source(pd_bytes *sources) {
+  pd_bytes path = {0};
+  while (sources->size && !path.size) path = pd_text_trim(pd_text_take(sources, ','));
+  return path;
+}
+
+static size_t count_sources(const char *sources) {
+  size_t count = 0;
+  for (pd_bytes rest = pd_bytes_of(sources); take_source(&rest).size;) count++;
+  return count;
+}
+
+pd_status *pd_restore_spec_parse(const char *sources, const char *reshard, pd_restore_spec *out_spec) {
+  *out_spec = (pd_restore_spec){.sources = sources};
+  PD_REQUIRE(sources || !reshard,
+             "--reshard needs --restore-from, with the state of each of the old daemons");
+  PD_REQUIRE(!sources || count_sources(sources), "--restore-from names no directory");
+  PD_REQUIRE(reshard || !sources || count_sources(sources) == 1,
+             "--restore-from names several daemons, so --reshard must say which shard this one becomes");
+  if (!reshard) return NULL;
+  pd_bytes rest = pd_bytes_of(reshard), first = pd_text_take(&rest, '/');
+  uint64_t shard, count;
+  PD_REQUIRE(pd_text_to_number(pd_text_trim(first), PD_MAX_SHARDS, &shard) &&
+                 pd_text_to_number(pd_text_trim(rest), PD_MAX_SHARDS, &count) && shard < count,
+             "--reshard must be this daemon's shard, from 0, and a count of at most %d, as in 0/3; not '%s'",
+             PD_MAX_SHARDS, reshard);
+  out_spec->shard = (int)shard;
+  out_spec->shard_count = (int)count;
+  return NULL;
+}
+
+pd_status *pd_restore_check_apart(const pd_restore_spec *spec, const char *state_dir) {
+  pd_status *status = NULL;
+  for (pd_bytes name, rest = pd_bytes_of(spec->sources); !status && (name = take_source(&rest)).size;) {
+    char *path = pd_strdup(name), *parent = path ? pd_format("%s/..", path) : NULL;
+    if (!parent) {
+      status = pd_out_of_memory();
+    } else if (pd_file_is_same(path, state_dir) || pd_file_is_same(parent, state_dir)) {
+      status = pd_invalid(
+          "--restore-from %s needs a new --state-dir, since one that has snapshots loads its own", path);
+    }
+    pd_free(parent);
+    pd_free(path);
+  }
+  return status;
+}
+
+// ---- Sources ----
+
+static pd_status *open_source(const pd_state_owner *owner, const char *path, source *own) {
+  char *manifest = pd_format("%s/" PD_MANIFEST_NAME, path);
+  if (!manifest) return pd_out_of_memory();
+  bool is_snapshot = access(manifest, F_OK) == 0;
+  pd_free(manifest);
+  if (is_snapshot) return pd_loader_open(&own->loader, owner, path);
+  PD_TRY(pd_state_dir_open(path, PD_STATE_DIR_READ, &own->dir));
+  if (!own->dir.count) return pd_error(PD_NOT_FOUND, "%s has no snapshot", path);
+  return pd_loader_open(&own->loader, owner, PD_FOLDER(&own->dir, own->dir.numbers[own->dir.count - 1]));
+}
+
+static pd_status *open_sources(restoring *own) {
+  pd_bytes rest = pd_bytes_of(own->spec->sources);
+  for (size_t i = 0; i < own->count; i++) {
+    char *path = pd_strdup(take_source(&rest));
+    pd_status *status = path ? open_source(own->owner, path, &own->sources[i]) : pd_out_of_memory();
+    pd_free(path);
+    PD_TRY(status);
+  }
+  return NULL;
+}
+
+// ---- Embedding tables ----
+
+static pd_status *is_resharded(const restoring *own, const pd_manifest_entry *entry, bool *out_is_resharded) {
+  *out_is_resharded = false;
+  if (!own->spec->shard_count || entry->kind_case != PD_ENTRY_KIND(EMBEDDING_TABLE)) return NULL;
+  pd_embedding_config config;
+  PD_TRY(pd_embedding_table_config(entry, &config));
+  *out_is_resharded = (size_t)config.shard_count >= own->count;
+  return NULL;
+}
+
+// Checks that the sources have each shard of the table once, with one config. Gives that and the highest
+// step.
+static pd_status *survey_shards(const restoring *own, const pd_manifest_entry *table,
+                                pd_embedding_config *out_config, int64_t *out_step) {
+  PD_TRY(pd_embedding_table_config(table, out_config));
+  if ((size_t)out_config->shard_count > own->count) {
+    return pd_error(PD_FAILED_PRECONDITION, "it has %" PRId64 " shards, and --restore-from names only %zu",
+                    out_config->shard_count, own->count);
+  }
+  bool is_seen[PD_MAX_SHARDS] = {false};
+  for (const source *at = own->sources; at < own->sources + own->count; at++) {
+    const char *folder = at->loader.folder;
+    const pd_manifest_entry *entry = pd_manifest_find_table(at->loader.saved.manifest, table);
+    if (!entry) return pd_error(PD_FAILED_PRECONDITION, "%s has no shard of it", folder);
+    pd_embedding_config config;
+    PD_TRY(pd_embedding_table_config(entry, &config));
+    out_config->shard = config.shard;
+    PD_TRY(pd_status_prefix(pd_embedding_config_compare(&config, out_config), "in %s", folder));
+    if (is_seen[config.shard])
+      return pd_error(PD_FAILED_PRECONDITION, "%s has its shard %" PRId64 " a second time", folder,
+                      config.shard);
+    is_seen[config.shard] = true;
+    *out_step = PD_MAX(*out_step, entry->embedding_table->step);
+  }
+  return NULL;
+}
+
+static pd_status *reshard_table(const restoring *own, const pd_manifest_entry *entry) {
+  pd_resource_key key = pd_entry_key(own->owner, entry, &pd_embedding_kind);
+  pd_embedding_config config;
+  int64_t step = 0;
+  PD_TRY(pd_check_entry_device(own->owner, entry));
+  PD_TRY(survey_shards(own, entry, &config, &step));
+  config.shard = own->spec->shard;
+  config.shard_count = own->spec->shard_count;
+  pd_resource *table;
+  PD_TRY(pd_embedding_new(&key, &config, &table));
+  table = pd_store_add(own->owner->store, table);
+  pd_embedding_advance((pd_embedding *)table, step);
+  pd_status *status = NULL;
+  for (source *at = own->sources; at < own->sources + own->count && !status; at++) {
+    status = pd_embedding_table_read(
+        &at->loader.rows, pd_manifest_find_table(at->loader.saved.manifest, entry), (pd_embedding *)table);
+    // With many sources, their indexes would not fit in memory together.
+    pd_rows_reader_close(&at->loader.rows);
+  }
+  pd_resource_release(table);
+  return status;
+}
+
+// ---- All of it ----
+
+static pd_status *restore_entry(const restoring *own, size_t index, const pd_manifest_entry *entry) {
+  const pd_restore_spec *spec = own->spec;
+  bool resharded;
+  pd_status *status = is_resharded(own, entry, &resharded);
+  if (!status && !resharded) {
+    bool is_ours = !spec->shard_count || index % (size_t)spec->shard_count == (size_t)spec->shard;
+    return is_ours ? pd_loader_add(&own->sources[index].loader, entry, own->owner->store) : NULL;
+  }
+  // It is read from all sources at once, when the first one names it.
+  pd_embedding_config unused;
+  if (!status) status = index ? survey_shards(own, entry, &unused, &(int64_t){0}) : reshard_table(own, entry);
+  return pd_status_prefix(status, "the embedding table '%.*s'",
+                          PD_BYTES_ARGS(pd_bytes_of_field(entry->name)));
+}
+
+static pd_status *restore_all(restoring *own) {
+  PD_TRY(open_sources(own));
+  for (size_t i = 0; i < own->count; i++) {
+    const pd_loader *loader = &own->sources[i].loader;
+    const pd_manifest *manifest = loader->saved.manifest;
+    pd_log(PD_LOG_INFO, "restoring from %s", loader->folder);
+    for (size_t j = 0; j < manifest->n_entries; j++) PD_TRY(restore_entry(own, i, manifest->entries[j]));
+  }
+  return NULL;
+}
+
+pd_status *pd_restore(const pd_state_owner *owner, const pd_restore_spec *spec) {
+  restoring own = {.owner = owner, .spec = spec, .count = count_sources(spec->sources)};
+  own.sources = pd_calloc(own.count, sizeof *own.sources);
+  if (!own.sources) return pd_out_of_memory();
+  pd_status *status = restore_all(&own);
+  for (size_t i = 0; i < own.count; i++) {
+    pd_loader_close(&own.sources[i].loader);
+    pd_state_dir_close(&own.sources[i].dir);
+  }
+  pd_free(own.sources);
+  return pd_status_prefix(status, "--restore-from");
+}

@@ -1,0 +1,56 @@
+// Durable state: loads a store from its state directory, and snapshots it there on a timer, on request and at
+// the end. docs/snapshots.md says what that promises.
+//
+// A thread of its own takes the snapshots, one at a time. The requests that wait when one begins all share
+// it.
+#pragma once
+
+#include "server/snapshot/restore.h"
+
+typedef struct pd_snapshots pd_snapshots;
+
+// All that it points to outlives the snapshots.
+typedef struct pd_snapshot_options {
+  pd_state_owner owner;
+  const char *state_dir;
+  int64_t interval;  // from the end of one snapshot to the start of the next; 0: no timer
+  int keep;
+  pd_restore_spec restore;  // if it has sources: for a state directory that has not been used
+  pd_cancel *stopping;      // ends the snapshot in hand, and fails later ones, but not the last
+} pd_snapshot_options;
+
+// Locks the directory and loads the store, which nobody uses yet. Free the snapshots also after an error.
+PD_MUST_USE pd_status *pd_snapshots_open(const pd_snapshot_options *options, pd_snapshots **out_snapshots);
+
+// Starts the thread.
+PD_MUST_USE pd_status *pd_snapshots_start(pd_snapshots *snapshots);
+
+// Joins the thread, after which no request may come, and takes the last snapshot on this one.
+PD_MUST_USE pd_status *pd_snapshots_finish(pd_snapshots *snapshots);
+
+// Accepts NULL.
+void pd_snapshots_free(pd_snapshots *snapshots);
+
+typedef struct pd_snapshot_report {
+  uint64_t number, base;  // `base` is the oldest snapshot whose rows it shares, or else its own number
+  const char *folder;
+  uint64_t bytes;
+  int64_t duration;
+  size_t variables, tables, graphs;
+} pd_snapshot_report;
+
+// Embedded in the caller's own state. Set the first two fields and zero the rest.
+typedef struct pd_snapshot_request {
+  bool full;  // write whole embedding tables
+  // On the snapshots' thread. Borrows both; the report is valid only without an error.
+  void (*done)(struct pd_snapshot_request *request, pd_status *status, const pd_snapshot_report *report);
+  pd_link link;
+  pd_list *list;
+} pd_snapshot_request;
+
+// Asks for a snapshot that begins after this call. Either fails now, with too many waiting, or calls back
+// once that snapshot is on the disk or has failed. Thread-safe.
+PD_MUST_USE pd_status *pd_snapshots_request(pd_snapshots *snapshots, pd_snapshot_request *request);
+
+// Returns true if the request was waiting, and so will not be called back. Thread-safe.
+bool pd_snapshots_withdraw(pd_snapshots *snapshots, pd_snapshot_request *request);
