@@ -18,7 +18,7 @@ endif
 LANGUAGE := -std=c11 -D_GNU_SOURCE -fwrapv -fno-math-errno -fno-trapping-math -I. -isystem build/generated
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Werror
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(MODE_FLAGS_$(MODE)) $(FILE_FLAGS) -pthread -fPIC -fvisibility=hidden -MD -MP $(CFLAGS)
-LIBRARIES := -lgrpc -lgpr -lprotobuf-c -levent_core -levent_pthreads -ljansson -lxxhash -lm
+LIBRARIES := -lgrpc -lgpr -lprotobuf-c -levent_core -levent_pthreads -ljansson -lxxhash -lssl -lcrypto -lm
 LINK = $(CC) $(MODE_FLAGS_$(MODE)) -pthread -Wl,--as-needed $(LDFLAGS)
 
 PROTOS := $(shell find proto -name '*.proto')

@@ -7,6 +7,12 @@
 #include "common/base/cancel.h"
 #include "server/identity.h"
 
+// Each is NULL if it is off.
+typedef struct pd_access {
+  struct pd_allow_list *allow;             // for every port
+  struct pd_tls *server_tls, *client_tls;  // the second is for calls to other tasks
+} pd_access;
+
 typedef struct pd_daemon {
   pd_settings settings;
   pd_identity identity;
@@ -15,6 +21,7 @@ typedef struct pd_daemon {
   pd_cancel draining;         // fires when the daemon has been told to stop
   pd_cancel stopping;         // fires when calls that still wait are to fail
 
+  pd_access access;
   struct pd_rpc *rpc;
   struct pd_peers *peers;
   struct pd_runtime *runtime;

@@ -13,6 +13,12 @@ typedef struct pd_settings {
   int task, devices, threads, star_port;
   int64_t step_timeout, drain_timeout, idle_exit;
 
+  size_t memory_budget;
+  int max_calls, max_connections;
+
+  const char *allow, *file_root;
+  const char *tls_cert, *tls_key, *tls_client_ca, *tls_ca, *tls_server_name;
+
   const char *config;
   bool check_config, help, version;
 

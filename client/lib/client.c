@@ -56,6 +56,18 @@ static pd_status *ask(pd_client *client, pd_rpc_options options, pd_writer *requ
   return status ? status : own.status;
 }
 
+// A daemon that wants TLS, or a certificate, hangs up without a word, and gRPC does not say which.
+static pd_status *suggest_tls(const pd_client *client, pd_status *status) {
+  const char *message = pd_status_message(status);
+  if (pd_status_code(status) != PD_UNAVAILABLE ||
+      !(strstr(message, "Socket closed") || strstr(message, "reset by peer") ||
+        strstr(message, "Broken pipe") || strstr(message, "handshake failed")))
+    return status;
+  return pd_status_prefix(status, !client->tls ? "it hung up, as a daemon that needs TLS does"
+                                               : "check that it uses TLS, and that each side trusts the "
+                                                 "other's certificate");
+}
+
 // Waits for the daemon to be there, and gives its status.
 static pd_status *reach(pd_client *client, pd_arena *arena, Paramd__V1__GetStatusResponse **out_status) {
   question own = {
@@ -70,7 +82,7 @@ static pd_status *reach(pd_client *client, pd_arena *arena, Paramd__V1__GetStatu
         ask(client, (pd_rpc_options){.path = options.path, .timeout = REASON_TIMEOUT}, &(pd_writer){0}, own);
   }
   if (pd_status_code(status) == PD_UNIMPLEMENTED) status = pd_status_prefix(status, "it is not a paramd");
-  status = pd_status_recode(status, PD_DEADLINE_EXCEEDED, PD_UNAVAILABLE);
+  status = pd_status_recode(suggest_tls(client, status), PD_DEADLINE_EXCEEDED, PD_UNAVAILABLE);
   return pd_status_prefix(status, "cannot reach %s", PD_ADDRESS_TEXT(&client->address));
 }
 
@@ -101,15 +113,15 @@ pd_status *pd_client_ask(pd_client *client, const char *method, const ProtobufCM
 
 // ---- Connecting ----
 
-// `*out_socket` stays -1 if the path is to be gRPC.
-static pd_status *find_path(pd_client *client, pd_arena *arena, int *out_socket) {
+// `*out_link` stays closed if the path is to be gRPC.
+static pd_status *find_path(pd_client *client, pd_arena *arena, pd_star_link *out_link) {
   Paramd__V1__GetStatusResponse *daemon;
   PD_TRY(reach(client, arena, &daemon));
   if (client->wanted_path == PD_PATH_GRPC) return NULL;
   pd_address address = client->address;
   address.port = (int)daemon->star_port;
-  pd_status *status =
-      pd_star_dial(&address, daemon->incarnation, PD_MIN(DIAL_TIMEOUT, client->connect_timeout), out_socket);
+  pd_status *status = pd_star_dial(&address, client->tls, daemon->incarnation,
+                                   PD_MIN(DIAL_TIMEOUT, client->connect_timeout), out_link);
   if (client->wanted_path == PD_PATH_STAR)
     return pd_status_prefix(status, "cannot reach the Star port %s", PD_ADDRESS_TEXT(&address));
   pd_status_release(status);
@@ -119,12 +131,12 @@ static pd_status *find_path(pd_client *client, pd_arena *arena, int *out_socket)
 // Blocks, and then starts or fails the calls that have waited.
 static pd_status *connect_now(pd_client *client) {
   pd_arena arena = {0};
-  int socket = -1;
-  pd_status *status = find_path(client, &arena, &socket);
+  pd_star_link link = {.socket = -1};
+  pd_status *status = find_path(client, &arena, &link);
   pd_arena_clear(&arena);
   pthread_mutex_lock(&client->mutex);
-  if (socket >= 0) status = pd_star_path_open_locked(client, socket);
-  client->path = status ? PD_PATH_AUTO : socket >= 0 ? PD_PATH_STAR : PD_PATH_GRPC;
+  if (link.socket >= 0) status = pd_star_path_open_locked(client, link);
+  client->path = status ? PD_PATH_AUTO : link.socket >= 0 ? PD_PATH_STAR : PD_PATH_GRPC;
   client->connecting = false;
   // One at a time, since a cancellation may take any of them away meanwhile. Those that join go to the back.
   for (size_t left = client->waiting.count; left && client->waiting.first; left--) {
@@ -178,6 +190,23 @@ void pd_client_submit(pd_client *client, pd_call *call) {
 // ---- Life ----
 
 pd_status *pd_connect(const char *target, const pd_client_options *options, pd_client **out_client) {
+  const pd_tls_options *given = options ? options->tls : NULL;
+  pd_tls *tls = NULL;
+  if (given) {
+    pd_tls_files files = {given->cert_file, given->key_file, given->ca_file, given->server_name};
+    PD_TRY(pd_tls_load(&files, PD_TLS_CLIENT, &tls));
+  }
+  pd_status *status = pd_connect_with(target, options, tls, out_client);
+  if (status) {
+    pd_tls_free(tls);
+  } else {
+    (*out_client)->own_tls = tls;
+  }
+  return status;
+}
+
+pd_status *pd_connect_with(const char *target, const pd_client_options *options, const pd_tls *tls,
+                           pd_client **out_client) {
   pd_client_options given = options ? *options : (pd_client_options){0};
   pd_address address;
   PD_REQUIRE(target, "the target is NULL");
@@ -194,6 +223,7 @@ pd_status *pd_connect(const char *target, const pd_client_options *options, pd_c
   }
   *client = (pd_client){.address = address,
                         .wanted_path = given.path,
+                        .tls = tls,
                         .loop = loop,
                         .refs = 1,
                         .connect_timeout = given.connect_timeout_ms
@@ -202,7 +232,7 @@ pd_status *pd_connect(const char *target, const pd_client_options *options, pd_c
                         .mutex = PTHREAD_MUTEX_INITIALIZER,
                         .idle = PTHREAD_COND_INITIALIZER};
   pd_cancel_init(&client->closing);
-  pd_status *status = pd_rpc_channel_new(rpc, PD_ADDRESS_TEXT(&address), &client->channel);
+  pd_status *status = pd_rpc_channel_new_with(rpc, PD_ADDRESS_TEXT(&address), tls, &client->channel);
   if (!status && !given.lazy) status = connect_now(client);
   if (status) {
     pd_client_close(client);
@@ -227,6 +257,7 @@ void pd_client_close(pd_client *client) {
   while (client->busy) pthread_cond_wait(&client->idle, &client->mutex);
   pthread_mutex_unlock(&client->mutex);
   pd_rpc_channel_free(client->channel);
+  pd_tls_free(client->own_tls);
   pd_client_release(client);
   pd_threads_release();
 }

@@ -18,6 +18,8 @@ struct pd_client {
   pd_address address;
   pd_path wanted_path;
   int64_t connect_timeout;
+  const pd_tls *tls;
+  pd_tls *own_tls;  // the same, unless that is borrowed
   pd_rpc_channel *channel;
   pd_loop *loop;
 
@@ -92,8 +94,8 @@ pd_outgoing pd_outgoing_of_value(const pd_value *value);
 
 // ---- star_path.c and grpc_path.c ----
 
-// Takes the socket.
-PD_MUST_USE pd_status *pd_star_path_open_locked(pd_client *client, int socket);
+// Takes the link.
+PD_MUST_USE pd_status *pd_star_path_open_locked(pd_client *client, pd_star_link link);
 void pd_star_path_start_locked(pd_client *client, pd_call *call);
 
 // On the loop. Returns whether the call was in flight on Star; its attempt is then the caller's to end.

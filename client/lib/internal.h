@@ -1,6 +1,7 @@
 // libparamd for paramd's own programs: include this, not paramd.h, beside the headers of common/.
 #pragma once
 
+#include "common/access/tls.h"
 #include "common/base/arena.h"
 #include "common/base/status.h"
 #include "common/native/chunk.h"
@@ -8,6 +9,10 @@
 
 #define PD_OWN_SOURCE
 #include "client/lib/paramd.h"
+
+// pd_connect with certificates that are already loaded, and outlive the client. `options->tls` is not used.
+PD_MUST_USE pd_status *pd_connect_with(const char *target, const pd_client_options *options,
+                                       const pd_tls *tls, pd_client **out_client);
 
 // A blocking call to a unary method of paramd.v1.Paramd, such as PD_NATIVE_METHOD("ListGraphs"). Stores a
 // pointer to the reply, which lives in `arena`, at `out_reply`.

@@ -1,7 +1,7 @@
 # libparamd, laid out in the build folder as it would be under a prefix.
 
 LIB_OBJECTS := $(call objects_of,$(call sources_in,client/lib))
-LIB_DEPENDENCIES := -lgrpc -lgpr -lprotobuf-c -levent_core -levent_pthreads -lxxhash -pthread
+LIB_DEPENDENCIES := -lgrpc -lgpr -lprotobuf-c -levent_core -levent_pthreads -lxxhash -lssl -lcrypto -pthread
 VERSION := $(shell sed -n 's/.*PD_VERSION "\(.*\)"/\1/p' common/base/version.h)
 LIBRARY_FILES := $(addprefix $(BUILD)/,lib/libparamd.so lib/libparamd.a lib/pkgconfig/paramd.pc include/paramd.h)
 

@@ -109,11 +109,20 @@ typedef enum pd_path {
   PD_PATH_GRPC,
 } pd_path;
 
+// PEM files, which pd_connect reads. With all of it zeroed, the system's authorities are trusted.
+typedef struct pd_tls_options {
+  const char *ca_file;               // the authorities that may have signed the daemon's certificate
+  const char *cert_file, *key_file;  // for a daemon that asks for the client's certificate
+  const char *server_name;           // the name in the daemon's certificate, if it is not the target's host
+  void *reserved[4];
+} pd_tls_options;
+
 typedef struct pd_client_options {
   pd_path path;
   int64_t connect_timeout_ms;  // how long to wait for the daemon, at first and after losing it; 0: 10 seconds
   bool lazy;                   // pd_connect returns at once, and the first call connects
-  void *reserved[8];
+  const pd_tls_options *tls;   // NULL: no TLS. Otherwise both paths use it.
+  void *reserved[7];
 } pd_client_options;
 
 // `target` is the daemon's HOST:PORT. PD_UNAVAILABLE, with the reason, if it cannot be reached.

@@ -100,9 +100,9 @@ static void on_closed(void *context, pd_status *reason) {
   pd_client_end_work(client);
 }
 
-pd_status *pd_star_path_open_locked(pd_client *client, int socket) {
+pd_status *pd_star_path_open_locked(pd_client *client, pd_star_link link) {
   static const pd_star_handler handler = {.on_frame = on_frame, .on_frame_end = on_frame_end};
-  PD_TRY(pd_star_new(client->loop, socket,
+  PD_TRY(pd_star_new(client->loop, link,
                      &(pd_star_options){.handler = &handler, .on_closed = on_closed, .context = client},
                      &client->star));
   client->busy++;

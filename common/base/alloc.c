@@ -11,6 +11,7 @@
 #define PAGE (4 * PD_KIB)
 #define HUGE_PAGE (2 * PD_MIB)
 #define BUDGET_CHECK_SIZE (32 * PD_KIB)  // below this, adding up the counters would cost more than malloc
+#define SMALL_BYTES_PER_CHECK (256 * PD_KIB)
 #define MAX_KEPT_BYTES (256 * PD_MIB)
 #define MAX_KEPT_BLOCK (64 * PD_MIB)
 enum { COUNTERS = 32, MAX_KEPT_BLOCKS = 128 };
@@ -21,6 +22,8 @@ static atomic_uint threads_seen;
 static _Thread_local _Atomic int64_t *own_counter;
 
 static _Atomic size_t budget = SIZE_MAX / 2;
+static atomic_bool was_short;
+static _Thread_local size_t unchecked_bytes;
 static _Atomic int64_t until_failure = -1;
 
 static void count(int64_t bytes) {
@@ -42,9 +45,21 @@ size_t pd_memory_budget(void) {
   return budget;
 }
 
+static size_t look_at_live_bytes(void) {
+  size_t live = pd_live_bytes();
+  bool is_short = live > budget / 4 * 3;
+  if (is_short != atomic_load_explicit(&was_short, memory_order_relaxed)) was_short = is_short;
+  return live;
+}
+
 bool pd_fits_budget(size_t size) {
   size_t limit = budget;
-  return size <= limit && pd_live_bytes() <= limit - size;
+  return size <= limit && look_at_live_bytes() <= limit - size;
+}
+
+bool pd_memory_is_short(void) {
+  return PD_UNLIKELY(atomic_load_explicit(&was_short, memory_order_relaxed)) &&
+         look_at_live_bytes() > budget / 4 * 3;
 }
 
 bool pd_fail_allocation_after(int64_t successes) {
@@ -54,7 +69,10 @@ bool pd_fail_allocation_after(int64_t successes) {
 static bool may_allocate(size_t size) {
   bool armed = atomic_load_explicit(&until_failure, memory_order_relaxed) >= 0;
   if (PD_UNLIKELY(armed) && atomic_fetch_sub(&until_failure, 1) == 0) return false;
-  return size < BUDGET_CHECK_SIZE || pd_fits_budget(size);
+  if (size >= BUDGET_CHECK_SIZE) return pd_fits_budget(size);
+  if (PD_LIKELY((unchecked_bytes += size) < SMALL_BYTES_PER_CHECK)) return true;
+  unchecked_bytes = 0;
+  return look_at_live_bytes() <= budget + budget / 16;
 }
 
 void *pd_malloc(size_t size) {
@@ -157,11 +175,29 @@ static void *map_block(size_t size) {
   return mapped + head;
 }
 
+// Kept blocks are resident, so they stay within what the budget has left.
+static size_t keeping_limit(void) {
+  size_t limit = budget, live = look_at_live_bytes();
+  return PD_MIN(MAX_KEPT_BYTES, (limit - PD_MIN(live, limit)) / 4);
+}
+
 static kept_block take_kept_locked(size_t index) {
   kept_block block = kept.blocks[index];
   memmove(&kept.blocks[index], &kept.blocks[index + 1], (--kept.count - index) * sizeof block);
   kept.bytes -= block.size;
   return block;
+}
+
+// Unmaps the oldest blocks until `room` more bytes can be kept, and stale ones too. Unlocks to unmap.
+static void evict_locked(size_t room, bool stale_too) {
+  size_t limit = keeping_limit();
+  while (kept.count && (kept.count == MAX_KEPT_BLOCKS || kept.bytes + room > limit ||
+                        (stale_too && kept.blocks[0].stale))) {
+    kept_block oldest = take_kept_locked(0);
+    pthread_mutex_unlock(&kept.mutex);
+    munmap(oldest.memory, oldest.size);
+    pthread_mutex_lock(&kept.mutex);
+  }
 }
 
 void *pd_block_alloc(size_t size) {
@@ -178,21 +214,12 @@ void *pd_block_alloc(size_t size) {
   for (size_t i = kept.count; i-- > 0 && !block;) {
     if (kept.blocks[i].size == size) block = take_kept_locked(i).memory;
   }
+  count((int64_t)size);
+  if (!block) evict_locked(0, false);
   pthread_mutex_unlock(&kept.mutex);
   if (!block) block = map_block(size);
-  if (block) count((int64_t)size);
+  if (!block) count(-(int64_t)size);
   return block;
-}
-
-// Unmaps the oldest blocks until `room` more bytes can be kept, and stale ones too. Unlocks to unmap.
-static void evict_locked(size_t room, bool stale_too) {
-  while (kept.count && (kept.count == MAX_KEPT_BLOCKS || kept.bytes + room > MAX_KEPT_BYTES ||
-                        (stale_too && kept.blocks[0].stale))) {
-    kept_block oldest = take_kept_locked(0);
-    pthread_mutex_unlock(&kept.mutex);
-    munmap(oldest.memory, oldest.size);
-    pthread_mutex_lock(&kept.mutex);
-  }
 }
 
 void pd_block_free(void *block, size_t size) {
@@ -202,7 +229,7 @@ void pd_block_free(void *block, size_t size) {
 #endif
   size = block_size(size);
   count(-(int64_t)size);
-  if (size > MAX_KEPT_BLOCK) {
+  if (size > MAX_KEPT_BLOCK || size > budget / 8) {
     munmap(block, size);
     return;
   }

@@ -30,10 +30,15 @@ void pd_block_trim(void);
 // Bytes allocated and not freed. Blocks kept for reuse do not count.
 size_t pd_live_bytes(void);
 
-// A large allocation that would take the live bytes past the budget fails. The default is no limit.
+// A large allocation that would take the live bytes past the budget fails. Small ones are checked now and
+// then, and may go a sixteenth beyond it, so that a full daemon can still be asked to free something. The
+// default is no limit.
 void pd_set_memory_budget(size_t bytes);
 size_t pd_memory_budget(void);
 bool pd_fits_budget(size_t size);
+
+// Whether less than a quarter of the budget is left. Costs one load while it is not, and may lag a little.
+bool pd_memory_is_short(void);
 
 // For tests: the allocation after `successes` more fails, once. A negative number turns this off.
 // Returns whether the failure that was set before has happened.

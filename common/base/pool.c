@@ -93,6 +93,13 @@ int pd_pool_threads(const pd_pool *pool) {
   return pool->thread_count;
 }
 
+bool pd_pool_has_backlog(pd_pool *pool) {
+  pthread_mutex_lock(&pool->mutex);
+  bool has_backlog = pool->tasks.first != NULL;
+  pthread_mutex_unlock(&pool->mutex);
+  return has_backlog;
+}
+
 void pd_pool_submit(pd_pool *pool, pd_task *task, void (*run)(pd_task *task)) {
   task->run = run;
   pthread_mutex_lock(&pool->mutex);

@@ -21,6 +21,7 @@ PD_MUST_USE pd_status *pd_pool_new(const char *name, int threads, pd_pool **out_
 void pd_pool_free(pd_pool *pool);
 
 int pd_pool_threads(const pd_pool *pool);
+bool pd_pool_has_backlog(pd_pool *pool);  // whether a task waits for a thread
 void pd_pool_submit(pd_pool *pool, pd_task *task, void (*run)(pd_task *task));
 
 // How many parts are worth making of work that reads and writes about `bytes`: from 1 to the thread count.

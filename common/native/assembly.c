@@ -2,6 +2,17 @@
 
 #include <inttypes.h>
 
+size_t pd_assembly_bytes(const pd_chunk *chunk, size_t data_size) {
+  if (chunk->dead || !pd_dtype_in(chunk->dtype, PD_ALL_DTYPES)) return 0;
+  if (chunk->size) return chunk->size;
+  if (pd_dtype_has_blobs((pd_dtype)chunk->dtype)) return data_size;
+  size_t size;
+  pd_status *status = pd_tensor_count_bytes((pd_dtype)chunk->dtype, pd_shape_dims(&chunk->shape), &size);
+  if (status) size = 0;
+  pd_status_release(status);
+  return size;
+}
+
 pd_status *pd_assembly_begin(pd_assembly *assembly, const pd_chunk *chunk, size_t data_size,
                              pd_arena *arena) {
   PD_REQUIRE(!assembly->started, "it is given twice");

@@ -18,6 +18,10 @@ static inline bool pd_chunk_is_first(const pd_chunk *chunk) {
   return chunk->dtype || chunk->dead;
 }
 
+// The storage that the chunk, which brings `data_size` bytes, makes necessary: 0 unless it is a sound first
+// one.
+size_t pd_assembly_bytes(const pd_chunk *chunk, size_t data_size);
+
 // Checks the description in the first chunk, which brings `data_size` bytes. `dims` goes in the arena.
 PD_MUST_USE pd_status *pd_assembly_begin(pd_assembly *assembly, const pd_chunk *chunk, size_t data_size,
                                          pd_arena *arena);

@@ -2,6 +2,7 @@
 
 #include <grpc/grpc_security.h>
 
+#include "common/base/admission.h"
 #include "common/base/alloc.h"
 #include "common/rpc/internal.h"
 
@@ -19,6 +20,10 @@ typedef struct client_call {
   void *context;
   bool waits_for_connection;
 
+  pd_size_guess *reply_size;
+  bool is_paced;  // the reply is read only once `ticket` has room for it
+  pd_ticket ticket;
+
   // For streams. All of a call's events come from one queue, and so on one thread.
   const pd_rpc_streamer *streamer;
   pd_rpc_event sent, received;
@@ -33,7 +38,18 @@ typedef struct client_call {
   grpc_slice details;
 } client_call;
 
+static grpc_channel_credentials *credentials_for(const pd_tls *tls) {
+  if (!tls) return grpc_insecure_credentials_create();
+  grpc_ssl_pem_key_cert_pair own = {tls->key, tls->certificate};
+  return grpc_ssl_credentials_create(tls->authorities, tls->key ? &own : NULL, NULL, NULL);
+}
+
 pd_status *pd_rpc_channel_new(pd_rpc *rpc, const char *address, pd_rpc_channel **out_channel) {
+  return pd_rpc_channel_new_with(rpc, address, rpc->client_tls, out_channel);
+}
+
+pd_status *pd_rpc_channel_new_with(pd_rpc *rpc, const char *address, const pd_tls *tls,
+                                   pd_rpc_channel **out_channel) {
   static const pd_rpc_setting settings[] = {
       {GRPC_ARG_ENABLE_HTTP_PROXY, 0},
       {GRPC_ARG_ENABLE_RETRIES, 0},
@@ -53,7 +69,11 @@ pd_status *pd_rpc_channel_new(pd_rpc *rpc, const char *address, pd_rpc_channel *
   }
   grpc_arg storage[PD_RPC_MAX_ARGS];
   grpc_channel_args args = pd_rpc_args(settings, PD_COUNT_OF(settings), storage);
-  grpc_channel_credentials *credentials = grpc_insecure_credentials_create();
+  if (tls && tls->server_name) {
+    storage[args.num_args++] = (grpc_arg){
+        .type = GRPC_ARG_STRING, .key = GRPC_SSL_TARGET_NAME_OVERRIDE_ARG, .value.string = tls->server_name};
+  }
+  grpc_channel_credentials *credentials = credentials_for(tls);
   *channel = (pd_rpc_channel){rpc, grpc_channel_create(target, credentials, &args)};
   grpc_channel_credentials_release(credentials);
   pd_free(target);
@@ -72,8 +92,12 @@ bool pd_rpc_channel_is_connected(pd_rpc_channel *channel) {
 
 // ---- What both kinds of call share ----
 
+static pd_admitted_fn read_reply;
+
 static void on_cancel(pd_cancel_hook *hook, PD_UNUSED pd_status *reason) {
-  grpc_call_cancel(PD_CONTAINER_OF(hook, client_call, hook)->call, NULL);
+  client_call *call = PD_CONTAINER_OF(hook, client_call, hook);
+  grpc_call_cancel(call->call, NULL);
+  if (pd_ticket_withdraw(&call->ticket)) read_reply(&call->ticket);
 }
 
 // Makes the call from `request`, which it empties.
@@ -168,9 +192,31 @@ static void on_unary_finished(pd_rpc_event *event, PD_UNUSED bool ok) {
   if (!status)
     status = call->reply ? pd_rpc_read_buffer(call->reply, &arena, &reply)
                          : pd_error(PD_INTERNAL, "the peer answered without a message");
+  if (call->reply_size) pd_size_guess_note(call->reply_size, reply.left);
   call->done(call->context, status, reply);
   pd_arena_clear(&arena);
+  if (call->is_paced) pd_ticket_return(&call->ticket);
   free_call(call);
+}
+
+static void read_reply(pd_ticket *ticket) {
+  client_call *call = PD_CONTAINER_OF(ticket, client_call, ticket);
+  start_ops(call, RECEIVE_MESSAGE, RECEIVE_STATUS, &call->finished);
+}
+
+// A peer sends its headers only when the reply is ready.
+static void on_reply_ready(pd_rpc_event *event, bool ok) {
+  client_call *call = PD_CONTAINER_OF(event, client_call, received);
+  call->ticket.is_urgent = true;
+  if (!ok || pd_ticket_ask(&call->ticket, pd_size_guess_get(call->reply_size), read_reply))
+    read_reply(&call->ticket);
+}
+
+// Pacing costs a second batch, so it starts only when the replies could take a good part of the memory.
+static bool needs_pacing(const client_call *call) {
+  if (!call->reply_size) return false;
+  size_t in_flight = (size_t)atomic_load_explicit(&call->rpc->client_calls.count, memory_order_relaxed);
+  return pd_memory_is_short() || in_flight * pd_size_guess_get(call->reply_size) > pd_memory_budget() / 4;
 }
 
 pd_status *pd_rpc_send(pd_rpc_channel *channel, const pd_rpc_options *options, pd_writer *request,
@@ -180,7 +226,14 @@ pd_status *pd_rpc_send(pd_rpc_channel *channel, const pd_rpc_options *options, p
   call->finished.handle = on_unary_finished;
   call->done = done;
   call->context = context;
-  start_ops(call, SEND_HEADERS, RECEIVE_STATUS, &call->finished);
+  call->reply_size = options->reply_size;
+  call->is_paced = needs_pacing(call);
+  if (call->is_paced) {
+    call->received.handle = on_reply_ready;
+    start_ops(call, SEND_HEADERS, RECEIVE_HEADERS, &call->received);
+  } else {
+    start_ops(call, SEND_HEADERS, RECEIVE_STATUS, &call->finished);
+  }
   return NULL;
 }
 

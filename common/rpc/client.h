@@ -11,6 +11,10 @@ typedef struct pd_rpc_channel pd_rpc_channel;
 // Resolves and connects only when first used, ignores proxy variables, and reconnects within a second.
 PD_MUST_USE pd_status *pd_rpc_channel_new(pd_rpc *rpc, const char *address, pd_rpc_channel **out_channel);
 
+// The same, with a TLS of its own, or none.
+PD_MUST_USE pd_status *pd_rpc_channel_new_with(pd_rpc *rpc, const char *address, const pd_tls *tls,
+                                               pd_rpc_channel **out_channel);
+
 // Calls in flight go on. Accepts NULL.
 void pd_rpc_channel_free(pd_rpc_channel *channel);
 
@@ -21,6 +25,8 @@ typedef struct pd_rpc_options {
   bool wait_for_connection;  // instead of failing while the peer is unreachable
   int64_t timeout;           // 0: none
   pd_cancel *cancel;         // optional; must outlive the call
+  // Optional, for a unary call whose reply may be large: it is then read only as the memory budget allows.
+  struct pd_size_guess *reply_size;
 } pd_rpc_options;
 
 // Runs on a network thread, and owns `status`. `reply` is valid until it returns.

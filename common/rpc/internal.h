@@ -30,6 +30,7 @@ typedef struct pd_rpc_tally {
 bool pd_rpc_tally_wait(pd_rpc_tally *tally, int64_t patience);
 
 struct pd_rpc {
+  const pd_tls *client_tls;
   pd_rpc_tally client_calls;
   atomic_uint next_thread;
   int thread_count;

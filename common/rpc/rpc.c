@@ -4,7 +4,7 @@
 #include <time.h>
 
 #include "common/base/alloc.h"
-#include "common/base/log.h"
+#include "common/base/log_limit.h"
 #include "common/base/system.h"
 #include "common/rpc/internal.h"
 
@@ -22,8 +22,12 @@ static void *poll_queue(void *argument) {
 }
 
 static void log_for_grpc(gpr_log_func_args *entry) {
-  pd_log(entry->severity == GPR_LOG_SEVERITY_ERROR ? PD_LOG_WARNING : PD_LOG_INFO, "gRPC: %s",
-         entry->message);
+  static pd_log_limit errors;  // each failed TLS handshake is one
+  if (entry->severity == GPR_LOG_SEVERITY_ERROR) {
+    pd_log_limited(&errors, PD_LOG_WARNING, "gRPC: %s", entry->message);
+  } else {
+    pd_log(PD_LOG_INFO, "gRPC: %s", entry->message);
+  }
 }
 
 pd_status *pd_rpc_new(int threads, pd_rpc **out_rpc) {
@@ -43,6 +47,10 @@ pd_status *pd_rpc_new(int threads, pd_rpc **out_rpc) {
   }
   *out_rpc = rpc;
   return NULL;
+}
+
+void pd_rpc_use_tls(pd_rpc *rpc, const pd_tls *tls) {
+  rpc->client_tls = tls;
 }
 
 void pd_rpc_free(pd_rpc *rpc) {
@@ -71,14 +79,20 @@ grpc_completion_queue *pd_rpc_pick_queue(pd_rpc *rpc) {
   return rpc->threads[atomic_fetch_add(&rpc->next_thread, 1) % (unsigned)rpc->thread_count].queue;
 }
 
+// How much of a message gRPC takes in before it is asked to read it. A thousand calls that are held back can
+// fill a quarter of the memory budget.
+static int unread_window(void) {
+  return (int)PD_MIN(PD_MAX(pd_memory_budget() / 4096, 64 * PD_KIB), 8 * PD_MIB);
+}
+
 grpc_channel_args pd_rpc_args(const pd_rpc_setting *own, size_t count, grpc_arg storage[PD_RPC_MAX_ARGS]) {
-  static const pd_rpc_setting common[] = {
+  const pd_rpc_setting common[] = {
       {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, -1},
       {GRPC_ARG_MAX_SEND_MESSAGE_LENGTH, -1},
       {GRPC_ARG_ENABLE_CHANNELZ, 0},
       // A fixed window and large frames move tensors for less CPU than probing the link does.
       {GRPC_ARG_HTTP2_BDP_PROBE, 0},
-      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
+      {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, unread_window()},
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
   };
   size_t total = PD_COUNT_OF(common) + count;

@@ -5,7 +5,7 @@
 // not block.
 #pragma once
 
-#include "common/base/status.h"
+#include "common/access/tls.h"
 
 typedef struct pd_rpc pd_rpc;
 
@@ -13,6 +13,9 @@ typedef struct pd_rpc pd_rpc;
 #define PD_RPC_MAX_MESSAGE ((size_t)INT32_MAX)
 
 PD_MUST_USE pd_status *pd_rpc_new(int threads, pd_rpc **out_rpc);
+
+// Before the first channel is made: those made by pd_rpc_channel_new use `tls`, which outlives `rpc`.
+void pd_rpc_use_tls(pd_rpc *rpc, const pd_tls *tls);
 
 // Waits for the callbacks of client calls, then joins the threads. Free servers first. Accepts NULL.
 void pd_rpc_free(pd_rpc *rpc);

@@ -1,72 +1,19 @@
 #include "common/rpc/server.h"
 
-#include <errno.h>
-#include <grpc/grpc_security.h>
-#include <netdb.h>
-#include <stdio.h>
-#include <unistd.h>
-
 #include "common/base/alloc.h"
 #include "common/base/system.h"
-#include "common/rpc/internal.h"
+#include "common/rpc/server_state.h"
 
 // Calls posted for each method on each thread. gRPC queues what arrives beyond them.
 enum { POSTED_CALLS = 4 };
 
-typedef struct route {
-  struct route *next;
-  const pd_rpc_method *method;  // NULL in the route that takes unknown methods
-  void *service;
-  void *registration;
-  pd_call_meter *meter;  // NULL without an observer
-} route;
-
-struct pd_rpc_server {
-  pd_rpc *rpc;
-  grpc_server *server;
-  pd_rpc_refuse_fn *refuse;
-  const pd_rpc_observer *observer;
-  route *routes;
-  route unknown;
-  pd_rpc_tally open_calls;
-  pd_rpc_tally pending;  // all calls, posted ones included, and the shutdown
-  pd_rpc_event stopped;
-};
-
-typedef struct stream_step {
-  pd_rpc_event event;
-  pd_rpc_then_fn *then;
-  void *context;
-} stream_step;
-
-struct pd_rpc_call {
-  pd_rpc_server *server;
-  const route *route;
-  grpc_completion_queue *queue;
-  pd_rpc_event arrived, closed, answered;
-  atomic_int refs;            // one until the answer is sent, and one for the handler or the close watch
-  atomic_bool close_claimed;  // whoever sets this asks gRPC for the close
-  int was_cancelled;
-  stream_step reading, writing;
-  bool sent_headers;
-  int64_t start;
-  size_t received_bytes, sent_bytes;
-
-  grpc_call *call;
-  grpc_metadata_array metadata;
-  grpc_call_details details;
-  grpc_byte_buffer *request_buffer, *outgoing_buffer;
-  pd_reader request;
-  pd_arena request_arena, arena;
-  pd_cancel cancel;
-};
-
 // ---- Calls ----
 
-static void release_call(pd_rpc_call *call) {
+void pd_rpc_call_release(pd_rpc_call *call) {
   if (atomic_fetch_sub(&call->refs, 1) != 1) return;
   pd_rpc_server *server = call->server;
   pd_rpc_drop_request(call);
+  if (call->uses_ticket) pd_ticket_return(&call->ticket);
   if (call->call) {
     grpc_call_unref(call->call);
     atomic_fetch_sub(&server->open_calls.count, 1);
@@ -82,7 +29,7 @@ static void release_call(pd_rpc_call *call) {
 static void on_answered(pd_rpc_event *event, PD_UNUSED bool ok) {
   pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, answered);
   if (call->outgoing_buffer) grpc_byte_buffer_destroy(call->outgoing_buffer);
-  release_call(call);
+  pd_rpc_call_release(call);
 }
 
 static void on_closed(pd_rpc_event *event, PD_UNUSED bool ok) {
@@ -94,8 +41,9 @@ static void on_closed(pd_rpc_event *event, PD_UNUSED bool ok) {
     bool late = gpr_time_cmp(soon, call->details.deadline) >= 0;
     pd_cancel_fire(&call->cancel, late ? pd_error(PD_DEADLINE_EXCEEDED, "the call passed its deadline")
                                        : pd_error(PD_CANCELLED, "the call was cancelled"));
+    pd_rpc_intake_cancel(call);
   }
-  release_call(call);
+  pd_rpc_call_release(call);
 }
 
 static grpc_op close_op(pd_rpc_call *call) {
@@ -104,10 +52,10 @@ static grpc_op close_op(pd_rpc_call *call) {
 }
 
 // The batch may complete on the network thread before gRPC has finished with the call on this one.
-static void start_batch(pd_rpc_call *call, const grpc_op *ops, size_t count, pd_rpc_event *event) {
+void pd_rpc_call_start(pd_rpc_call *call, const grpc_op *ops, size_t count, pd_rpc_event *event) {
   atomic_fetch_add(&call->refs, 1);
   pd_rpc_start_batch(call->call, ops, count, event);
-  release_call(call);
+  pd_rpc_call_release(call);
 }
 
 static void count_bytes(pd_rpc_call *call, grpc_byte_buffer *buffer, bool is_request) {
@@ -144,7 +92,7 @@ static void answer(pd_rpc_call *call, pd_status *status, const pd_status *in_bod
                 .data.send_status_from_server = {.status = (grpc_status_code)pd_status_code(status),
                                                  .status_details = status ? &details : NULL}};
   if (!atomic_exchange(&call->close_claimed, true)) ops[count++] = close_op(call);
-  start_batch(call, ops, count, &call->answered);
+  pd_rpc_call_start(call, ops, count, &call->answered);
   grpc_slice_unref(details);
   pd_status_release(status);
 }
@@ -165,6 +113,7 @@ static pd_status *open_request(pd_rpc_call *call) {
 
 static void on_read(pd_rpc_event *event, PD_UNUSED bool ok) {
   pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, reading.event);
+  pd_rpc_intake_note(call);
   pd_status *status = call->request_buffer ? open_request(call) : NULL;
   // Without memory for the request, it reads as a malformed one.
   if (status) call->request.malformed = true;
@@ -175,8 +124,7 @@ static void on_read(pd_rpc_event *event, PD_UNUSED bool ok) {
 void pd_rpc_read(pd_rpc_call *call, pd_rpc_then_fn *then, void *context) {
   pd_rpc_drop_request(call);
   call->reading = (stream_step){{on_read}, then, context};
-  grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->request_buffer};
-  start_batch(call, &op, 1, &call->reading.event);
+  pd_rpc_intake_read(call);
 }
 
 static void on_written(pd_rpc_event *event, bool ok) {
@@ -190,7 +138,7 @@ pd_status *pd_rpc_write(pd_rpc_call *call, pd_writer *message, pd_rpc_then_fn *t
   PD_TRY(pd_rpc_make_buffer(message, &call->outgoing_buffer));
   call->writing = (stream_step){{on_written}, then, context};
   grpc_op ops[2];
-  start_batch(call, ops, add_send_ops(call, ops), &call->writing.event);
+  pd_rpc_call_start(call, ops, add_send_ops(call, ops), &call->writing.event);
   return NULL;
 }
 
@@ -206,9 +154,46 @@ static void dispatch(pd_rpc_call *call) {
   }
 }
 
+// Passes the arrival's reference on to the watch, or drops it if there is one already, or an answer.
+static void watch_for_close(pd_rpc_call *call) {
+  if (atomic_exchange(&call->close_claimed, true)) {
+    pd_rpc_call_release(call);
+  } else {
+    grpc_op op = close_op(call);
+    pd_rpc_start_batch(call->call, &op, 1, &call->closed);
+  }
+}
+
+// A call that is answered at once needs no batch to watch it. Only one that waits must hear of a
+// cancellation.
+static void on_first_read(pd_rpc_event *event, bool ok) {
+  pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, reading.event);
+  pd_rpc_intake_note(call);
+  if (ok && !pd_cancel_reason(&call->cancel)) {
+    dispatch(call);
+  } else {
+    pd_rpc_answer(call, pd_error(PD_CANCELLED, "the call was cancelled before its request was read"), NULL);
+  }
+  watch_for_close(call);
+}
+
+static void serve(pd_rpc_call *call) {
+  pd_status *refusal = pd_rpc_screen(call);
+  call->reading.event.handle = on_first_read;
+  if (refusal) {
+    pd_rpc_answer(call, refusal, NULL);
+    watch_for_close(call);
+  } else if (!call->route->method || pd_rpc_reads_on_arrival(call->server, call->route)) {
+    on_first_read(&call->reading.event, true);
+  } else if (!pd_rpc_intake_read(call)) {
+    atomic_fetch_add(&call->refs, 1);
+    watch_for_close(call);
+  }
+}
+
 static void on_arrived(pd_rpc_event *event, bool ok);
 
-static void post(pd_rpc_call *call, pd_rpc_server *server, const route *own, grpc_completion_queue *queue) {
+static void post(pd_rpc_call *call, pd_rpc_server *server, route *own, grpc_completion_queue *queue) {
   *call = (pd_rpc_call){.server = server,
                         .route = own,
                         .queue = queue,
@@ -219,9 +204,9 @@ static void post(pd_rpc_call *call, pd_rpc_server *server, const route *own, grp
   pd_cancel_init(&call->cancel);
   atomic_fetch_add(&server->pending.count, 1);
   if (own->method) {
-    grpc_server_request_registered_call(server->server, own->registration, &call->call,
-                                        &call->details.deadline, &call->metadata, &call->request_buffer,
-                                        queue, queue, &call->arrived);
+    grpc_server_request_registered_call(
+        server->server, own->registration, &call->call, &call->details.deadline, &call->metadata,
+        pd_rpc_reads_on_arrival(server, own) ? &call->request_buffer : NULL, queue, queue, &call->arrived);
   } else {
     grpc_call_details_init(&call->details);
     grpc_server_request_call(server->server, &call->call, &call->details, &call->metadata, queue, queue,
@@ -244,7 +229,7 @@ static void refuse_and_repost(pd_rpc_call *call) {
 static void on_arrived(pd_rpc_event *event, bool ok) {
   pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, arrived);
   if (!ok) {
-    release_call(call);
+    pd_rpc_call_release(call);
     return;
   }
   pd_rpc_call *successor = pd_malloc(sizeof *successor);
@@ -256,14 +241,7 @@ static void on_arrived(pd_rpc_event *event, bool ok) {
   atomic_fetch_add(&call->server->open_calls.count, 1);
   call->start = pd_now();
   atomic_store_explicit(&call->refs, 2, memory_order_relaxed);
-  dispatch(call);
-  // A call that was answered at once costs one batch. Only one that waits needs to hear of a cancellation.
-  if (atomic_exchange(&call->close_claimed, true)) {
-    release_call(call);
-  } else {
-    grpc_op op = close_op(call);
-    pd_rpc_start_batch(call->call, &op, 1, &call->closed);
-  }
+  serve(call);
 }
 
 pd_reader pd_rpc_request(const pd_rpc_call *call) {
@@ -288,7 +266,8 @@ pd_cancel *pd_rpc_cancel(pd_rpc_call *call) {
 void pd_rpc_abandon(pd_rpc_call *call, pd_status *reason) {
   atomic_fetch_add(&call->refs, 1);
   pd_cancel_fire(&call->cancel, reason);
-  release_call(call);
+  pd_rpc_intake_cancel(call);
+  pd_rpc_call_release(call);
 }
 
 // ---- The server ----
@@ -321,50 +300,24 @@ void pd_rpc_server_observe(pd_rpc_server *server, const pd_rpc_observer *observe
   server->observer = observer;
 }
 
+void pd_rpc_server_set_policy(pd_rpc_server *server, const pd_rpc_policy *policy) {
+  server->policy = *policy;
+}
+
 pd_status *pd_rpc_server_add(pd_rpc_server *server, const pd_rpc_method *methods, size_t count,
                              void *service) {
   for (size_t i = 0; i < count; i++) {
     route *added = pd_malloc(sizeof *added);
     if (!added) return pd_out_of_memory();
-    *added =
-        (route){.next = server->routes,
-                .method = &methods[i],
-                .service = service,
-                .registration = grpc_server_register_method(server->server, methods[i].path, NULL,
-                                                            GRPC_SRM_PAYLOAD_READ_INITIAL_BYTE_BUFFER, 0)};
+    *added = (route){.next = server->routes, .method = &methods[i], .service = service};
+    if (server->policy.traffic_of) added->traffic = server->policy.traffic_of(methods[i].path);
+    added->registration = grpc_server_register_method(server->server, methods[i].path, NULL,
+                                                      pd_rpc_reads_on_arrival(server, added)
+                                                          ? GRPC_SRM_PAYLOAD_READ_INITIAL_BYTE_BUFFER
+                                                          : GRPC_SRM_PAYLOAD_NONE,
+                                                      0);
     server->routes = added;
   }
-  return NULL;
-}
-
-// gRPC gives no reason for a failed bind, and is content if one of a host's addresses binds. So try first.
-// An address that this machine does not have, such as ::1 without IPv6, matters only if no other works.
-static pd_status *try_binding(const pd_address *address) {
-  char port[8];
-  snprintf(port, sizeof port, "%d", address->port);
-  struct addrinfo *found, hints = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_PASSIVE};
-  int failure = getaddrinfo(strcmp(address->host, "::") == 0 ? NULL : address->host, port, &hints, &found);
-  PD_REQUIRE(!failure, "%s", gai_strerror(failure));
-  int error = EADDRNOTAVAIL;
-  for (const struct addrinfo *at = found; at && (!error || error == EADDRNOTAVAIL); at = at->ai_next) {
-    int probe = socket(at->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0), on = 1;
-    if (probe < 0) continue;
-    setsockopt(probe, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
-    int result = bind(probe, at->ai_addr, at->ai_addrlen) == 0 ? 0 : errno;
-    if (result != EADDRNOTAVAIL) error = result;
-    close(probe);
-  }
-  freeaddrinfo(found);
-  return error ? pd_error(PD_FAILED_PRECONDITION, "%s", strerror(error)) : NULL;
-}
-
-pd_status *pd_rpc_server_listen(pd_rpc_server *server, pd_address *address) {
-  PD_TRY(pd_status_prefix(try_binding(address), "cannot listen on %s", PD_ADDRESS_TEXT(address)));
-  grpc_server_credentials *credentials = grpc_insecure_server_credentials_create();
-  int port = grpc_server_add_http2_port(server->server, PD_ADDRESS_TEXT(address), credentials);
-  grpc_server_credentials_release(credentials);
-  if (!port) return pd_error(PD_FAILED_PRECONDITION, "cannot listen on %s", PD_ADDRESS_TEXT(address));
-  address->port = port;
   return NULL;
 }
 

@@ -4,6 +4,7 @@
 // call to, answers exactly once, from any thread, and must not touch the call afterwards.
 #pragma once
 
+#include "common/access/allow.h"
 #include "common/base/cancel.h"
 #include "common/cluster/address.h"
 #include "common/rpc/rpc.h"
@@ -22,6 +23,25 @@ typedef struct pd_rpc_method {
 typedef pd_status *pd_rpc_refuse_fn(pd_bytes path);
 
 PD_MUST_USE pd_status *pd_rpc_server_new(pd_rpc *rpc, pd_rpc_refuse_fn *refuse, pd_rpc_server **out_server);
+
+// How a method's calls are treated under load.
+typedef enum pd_rpc_traffic {
+  PD_RPC_SMALL,    // requests are read at once
+  PD_RPC_CONTROL,  // and are served beyond the limit on open calls, since they report or free something
+  PD_RPC_BULK,     // requests may be large, so each is read only when the memory budget has room
+  PD_RPC_SESSION,  // a stream that idles: a request waits for room only if the one before was large
+} pd_rpc_traffic;
+
+// Each part is optional, and outlives the server.
+typedef struct pd_rpc_policy {
+  const pd_allow_list *allow;  // checked before a call's request is read
+  const pd_tls *tls;
+  pd_rpc_traffic (*traffic_of)(const char *path);
+  int max_open_calls;
+} pd_rpc_policy;
+
+// Before any method or port is added.
+void pd_rpc_server_set_policy(pd_rpc_server *server, const pd_rpc_policy *policy);
 
 // Hears of every call, on any thread.
 typedef struct pd_call_meter pd_call_meter;
@@ -68,6 +88,11 @@ typedef void pd_rpc_then_fn(void *context, bool ok);
 void pd_rpc_read(pd_rpc_call *call, pd_rpc_then_fn *then, void *context);
 PD_MUST_USE pd_status *pd_rpc_write(pd_rpc_call *call, pd_writer *message, pd_rpc_then_fn *then,
                                     void *context);
+
+// Makes room in the memory budget for `size` bytes that the request announces and later ones bring. Returns
+// true if there is room now. Otherwise it counts as a read that keeps the request, and `ok` is false if the
+// call has been cancelled.
+PD_MUST_USE bool pd_rpc_reserve(pd_rpc_call *call, size_t size, pd_rpc_then_fn *then, void *context);
 
 // Ends the call with `message`, which has `status` inside it, so that only the observer sees a failure.
 // Consumes both.

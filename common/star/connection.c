@@ -8,6 +8,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include "common/base/admission.h"
 #include "common/base/alloc.h"
 #include "common/star/outbox.h"
 
@@ -16,19 +17,22 @@
 #define SMALL_SEND (64 * PD_KIB)
 // One call's fetches can be of any size, so reading stops only when several calls are waiting too.
 #define BACKLOG_BYTES (64 * PD_MIB)
-enum { BACKLOG_CALLS = 8, MAX_WAITING_CALLS = 4096, MAX_PIECES = 512 };
+enum { BACKLOG_CALLS = 8, MAX_WAITING_CALLS = 4096, MAX_PIECES = 512, HELLO_SECONDS = 10 };
 
 struct pd_star_connection {
   pd_star_options options;
 
   pthread_mutex_t mutex;  // guards the rest, apart from the parser, and is held while writing
-  int socket;             // -1 once closed, which only the loop does
-  struct event *readable, *writable;
+  pd_star_link link;      // its socket is -1 once closed, which only the loop does
+  struct event *readable, *writable, *next_turn, *hello_overdue;
   pd_star_outbox outbox;
   bool corked;       // the loop is handling a read, and will write afterwards
   bool loop_writes;  // `writable` is pending or active
   bool paused;       // `readable` is not
   bool broken;
+  bool put_off;      // the handler has left a frame in the parser
+  bool has_backlog;  // and `backlog` tells admission that memory is on its way out
+  pd_ticket backlog;
 
   pd_star_parser parser;
 };
@@ -37,41 +41,58 @@ struct pd_star_connection {
 
 // The loop then reads the end of the stream, and closes.
 static void break_locked(pd_star_connection *connection) {
-  if (connection->socket < 0 || connection->broken) return;
+  if (connection->link.socket < 0 || connection->broken) return;
   connection->broken = true;
   pd_star_outbox_clear(&connection->outbox);
-  shutdown(connection->socket, SHUT_RDWR);
+  shutdown(connection->link.socket, SHUT_RDWR);
   event_active(connection->readable, EV_READ, 0);
+}
+
+static bool has_output_locked(const pd_star_connection *connection) {
+  return connection->outbox.bytes || (!connection->broken && pd_star_link_has_output(&connection->link));
+}
+
+static void note_backlog_locked(pd_star_connection *connection, bool has_backlog) {
+  if (has_backlog == connection->has_backlog || !connection->options.pushes_back) return;
+  connection->has_backlog = has_backlog;
+  if (has_backlog) {
+    pd_ticket_correct(&connection->backlog, 0, 0);
+  } else {
+    pd_ticket_return(&connection->backlog);
+  }
 }
 
 static void flush_locked(pd_star_connection *connection) {
   pd_star_outbox *outbox = &connection->outbox;
-  for (size_t total = 0; outbox->bytes && total < TURN_BYTES;) {
+  for (size_t total = 0; has_output_locked(connection) && total < TURN_BYTES;) {
     struct iovec pieces[MAX_PIECES];
-    struct msghdr message = {.msg_iov = pieces,
-                             .msg_iovlen = (size_t)pd_star_outbox_peek(outbox, pieces, MAX_PIECES)};
-    ssize_t written = sendmsg(connection->socket, &message, MSG_NOSIGNAL | MSG_DONTWAIT);
+    ssize_t written =
+        pd_star_link_write(&connection->link, pieces, pd_star_outbox_peek(outbox, pieces, MAX_PIECES));
     if (written < 0 && errno != EAGAIN && errno != EINTR) break_locked(connection);
     if (written < 0) break;
     pd_star_outbox_advance(outbox, (size_t)written);
     total += (size_t)written;
   }
-  connection->loop_writes = outbox->bytes > 0;
+  connection->loop_writes = has_output_locked(connection);
   if (connection->loop_writes) event_add(connection->writable, NULL);
+  note_backlog_locked(connection, connection->loop_writes);
 }
 
 // On the loop.
 static void push_back_locked(pd_star_connection *connection) {
-  size_t calls = connection->outbox.queue.count;
-  bool pause =
+  size_t calls = connection->outbox.by_call.count;
+  bool backed_up =
       connection->options.pushes_back &&
       (calls > MAX_WAITING_CALLS || (calls > BACKLOG_CALLS && connection->outbox.bytes > BACKLOG_BYTES));
+  bool pause = !connection->broken && (backed_up || connection->put_off);
   if (pause == connection->paused) return;
   connection->paused = pause;
   if (pause) {
     event_del(connection->readable);
+    event_del(connection->next_turn);
   } else {
     event_add(connection->readable, NULL);
+    if (connection->link.tls) event_add(connection->next_turn, &(struct timeval){0, 0});
   }
 }
 
@@ -85,7 +106,7 @@ static void on_writable(PD_UNUSED evutil_socket_t socket, PD_UNUSED short what, 
 
 void pd_star_send(pd_star_connection *connection, uint32_t call, pd_writer *frames, bool more_follows) {
   pthread_mutex_lock(&connection->mutex);
-  if (connection->socket < 0 || connection->broken ||
+  if (connection->link.socket < 0 || connection->broken ||
       !pd_star_outbox_add(&connection->outbox, call, frames)) {
     break_locked(connection);
   } else if (!connection->corked && !connection->loop_writes) {
@@ -108,7 +129,7 @@ void pd_star_withdraw(pd_star_connection *connection, uint32_t call) {
 
 bool pd_star_has_output(pd_star_connection *connection) {
   pthread_mutex_lock(&connection->mutex);
-  bool has_output = connection->outbox.bytes > 0;
+  bool has_output = has_output_locked(connection);
   pthread_mutex_unlock(&connection->mutex);
   return has_output;
 }
@@ -117,49 +138,86 @@ bool pd_star_has_output(pd_star_connection *connection) {
 
 static void release_socket(pd_star_connection *connection) {
   pthread_mutex_lock(&connection->mutex);
-  if (connection->readable) event_free(connection->readable);
-  if (connection->writable) event_free(connection->writable);
-  close(connection->socket);
-  connection->socket = -1;
+  struct event *events[] = {connection->readable, connection->writable, connection->next_turn,
+                            connection->hello_overdue};
+  for (size_t i = 0; i < PD_COUNT_OF(events); i++) {
+    if (events[i]) event_free(events[i]);
+  }
+  pd_star_link_close(&connection->link);
   pd_star_outbox_clear(&connection->outbox);
+  note_backlog_locked(connection, false);
   pthread_mutex_unlock(&connection->mutex);
 }
 
-// Returns false when the connection is over, with the reason, if any, at `out_reason`.
+// Other threads write, and a TLS session is not for two at once. The error is at `out_reason`.
+static ssize_t read_link(pd_star_connection *connection, const struct iovec *spaces, int count,
+                         pd_status **out_reason) {
+  const pd_star_link *link = &connection->link;
+  if (link->tls) pthread_mutex_lock(&connection->mutex);
+  ssize_t got = pd_star_link_read(link, spaces, count);
+  if (got < 0 && errno != EAGAIN && errno != EINTR) *out_reason = pd_star_link_error(link);
+  if (link->tls) pthread_mutex_unlock(&connection->mutex);
+  return got;
+}
+
+// Returns false when the connection is over, with the reason, if any, at `out_reason`. That can also be
+// pd_would_block().
 static bool read_turn(pd_star_connection *connection, pd_status **out_reason) {
+  if (connection->put_off && (*out_reason = pd_star_parser_advance(&connection->parser, 0))) return false;
   for (size_t total = 0; total < TURN_BYTES;) {
     struct iovec spaces[2] = {0};
     int count = pd_star_parser_spaces(&connection->parser, spaces);
-    ssize_t got = readv(connection->socket, spaces, count);
-    if (got < 0 && (errno == EAGAIN || errno == EINTR)) return true;
-    if (got < 0) *out_reason = pd_error(PD_UNAVAILABLE, "%s", strerror(errno));
-    if (got <= 0) return false;
+    ssize_t got = read_link(connection, spaces, count, out_reason);
+    if (got <= 0) return got < 0 && !*out_reason;
     *out_reason = pd_star_parser_advance(&connection->parser, (size_t)got);
     if (*out_reason) return false;
     // A short read has emptied the socket, so another would only cost a call.
     if ((size_t)got < spaces[0].iov_len + spaces[1].iov_len) return true;
     total += (size_t)got;
   }
+  // TLS may have bytes of which the socket knows nothing. A timer lets the other sockets go first.
+  if (connection->link.tls) event_add(connection->next_turn, &(struct timeval){0, 0});
   return true;
 }
 
-static void on_readable(PD_UNUSED evutil_socket_t socket, PD_UNUSED short what, void *context) {
-  pd_star_connection *connection = context;
+static void finish(pd_star_connection *connection, pd_status *reason) {
+  release_socket(connection);
+  connection->options.on_closed(connection->options.context, reason);
+}
+
+static void take_turn(pd_star_connection *connection, bool resumed) {
   pthread_mutex_lock(&connection->mutex);
   connection->corked = true;
+  bool open = !connection->broken;
   pthread_mutex_unlock(&connection->mutex);
 
   pd_status *reason = NULL;
-  bool open = read_turn(connection, &reason);
+  if (!connection->put_off || (resumed && open)) {
+    open = read_turn(connection, &reason);
+    connection->put_off = reason && reason == pd_would_block();
+    open |= connection->put_off;
+  }
 
   pthread_mutex_lock(&connection->mutex);
   connection->corked = false;
   if (!connection->loop_writes) flush_locked(connection);
   push_back_locked(connection);
   pthread_mutex_unlock(&connection->mutex);
-  if (open) return;
-  release_socket(connection);
-  connection->options.on_closed(connection->options.context, reason);
+  if (!open) finish(connection, reason);
+}
+
+static void on_readable(PD_UNUSED evutil_socket_t socket, PD_UNUSED short what, void *context) {
+  take_turn(context, false);
+}
+
+void pd_star_resume(pd_star_connection *connection) {
+  take_turn(connection, true);
+}
+
+static void on_hello_overdue(PD_UNUSED evutil_socket_t socket, PD_UNUSED short what, void *context) {
+  pd_star_connection *connection = context;
+  if (connection->parser.awaits_hello)
+    finish(connection, pd_invalid("it has not said hello in %d seconds", HELLO_SECONDS));
 }
 
 void pd_star_drop_payload(pd_star_connection *connection) {
@@ -182,22 +240,26 @@ static void configure(int socket) {
   evutil_make_socket_nonblocking(socket);
 }
 
-pd_status *pd_star_new(pd_loop *loop, int socket, const pd_star_options *options,
+pd_status *pd_star_new(pd_loop *loop, pd_star_link link, const pd_star_options *options,
                        pd_star_connection **out_connection) {
   pd_star_connection *connection = pd_malloc(sizeof *connection);
   if (!connection) {
-    close(socket);
+    pd_star_link_close(&link);
     return pd_out_of_memory();
   }
   memset(connection, 0, offsetof(pd_star_connection, parser));
   connection->options = *options;
-  connection->socket = socket;
+  connection->link = link;
   pthread_mutex_init(&connection->mutex, NULL);
   pd_star_parser_init(&connection->parser, options->handler, options->context);
-  configure(socket);
-  connection->readable = event_new(pd_loop_base(loop), socket, EV_READ | EV_PERSIST, on_readable, connection);
-  connection->writable = event_new(pd_loop_base(loop), socket, EV_WRITE, on_writable, connection);
-  if (!connection->readable || !connection->writable) {
+  configure(link.socket);
+  struct event_base *base = pd_loop_base(loop);
+  connection->readable = event_new(base, link.socket, EV_READ | EV_PERSIST, on_readable, connection);
+  connection->writable = event_new(base, link.socket, EV_WRITE, on_writable, connection);
+  connection->next_turn = evtimer_new(base, on_readable, connection);
+  connection->hello_overdue = evtimer_new(base, on_hello_overdue, connection);
+  if (!connection->readable || !connection->writable || !connection->next_turn ||
+      !connection->hello_overdue) {
     release_socket(connection);
     pd_star_free(connection);
     return pd_out_of_memory();
@@ -208,7 +270,9 @@ pd_status *pd_star_new(pd_loop *loop, int socket, const pd_star_options *options
 
 void pd_star_start(pd_star_connection *connection) {
   pthread_mutex_lock(&connection->mutex);
-  if (connection->socket >= 0 && event_add(connection->readable, NULL) != 0) break_locked(connection);
+  if (connection->link.socket >= 0 && event_add(connection->readable, NULL) != 0) break_locked(connection);
+  if (connection->link.socket >= 0 && connection->options.handler->on_hello)
+    event_add(connection->hello_overdue, &(struct timeval){HELLO_SECONDS, 0});
   pthread_mutex_unlock(&connection->mutex);
 }
 

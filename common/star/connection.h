@@ -7,6 +7,7 @@
 
 #include "common/base/loop.h"
 #include "common/star/parser.h"
+#include "common/star/socket.h"
 
 typedef struct pd_star_connection pd_star_connection;
 
@@ -19,8 +20,9 @@ typedef struct pd_star_options {
   bool pushes_back;
 } pd_star_options;
 
-// Takes the socket, also on an error. Nothing is read until pd_star_start.
-PD_MUST_USE pd_status *pd_star_new(pd_loop *loop, int socket, const pd_star_options *options,
+// Takes the link, also on an error. Nothing is read until pd_star_start. A peer that is to say hello has ten
+// seconds for it.
+PD_MUST_USE pd_status *pd_star_new(pd_loop *loop, pd_star_link link, const pd_star_options *options,
                                    pd_star_connection **out_connection);
 void pd_star_start(pd_star_connection *connection);
 
@@ -33,6 +35,9 @@ void pd_star_send(pd_star_connection *connection, uint32_t call, pd_writer *fram
 
 // Afterwards nothing that the call lent is used any more.
 void pd_star_withdraw(pd_star_connection *connection, uint32_t call);
+
+// On the loop: offers again the frame that the handler put off with pd_would_block(), and reads on.
+void pd_star_resume(pd_star_connection *connection);
 
 // On the loop: the memory that the current payload goes to is about to be freed.
 void pd_star_drop_payload(pd_star_connection *connection);

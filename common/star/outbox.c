@@ -10,7 +10,8 @@ typedef struct cursor {
 } cursor;
 
 typedef struct batch {
-  pd_link link;
+  pd_link link, lane_link;
+  pd_list *lane;  // NULL for a small one
   pd_table_entry entry;
   pd_writer frames;
   cursor written;
@@ -27,9 +28,25 @@ static batch *find(const pd_star_outbox *outbox, uint32_t call) {
   return entry ? PD_CONTAINER_OF(entry, batch, entry) : NULL;
 }
 
+static void enqueue(pd_star_outbox *outbox, batch *own, size_t size) {
+  if (size >= TURN_ENDING_LOAN) {
+    own->lane = &outbox->lanes[(size > 3 * PD_MIB) + (size > 48 * PD_MIB)];
+    pd_list_append(own->lane, &own->lane_link);
+  }
+  if (!own->lane || own->lane->count == 1) pd_list_append(&outbox->queue, &own->link);
+}
+
+static void dequeue(pd_star_outbox *outbox, batch *own) {
+  if (own->lane) pd_list_remove(own->lane, &own->lane_link);
+  if (!own->link.linked) return;
+  pd_list_remove(&outbox->queue, &own->link);
+  if (own->lane && own->lane->first)
+    pd_list_append(&outbox->queue, &PD_CONTAINER_OF(own->lane->first, batch, lane_link)->link);
+}
+
 static void drop(pd_star_outbox *outbox, batch *own) {
   outbox->bytes -= own->left;
-  pd_list_remove(&outbox->queue, &own->link);
+  dequeue(outbox, own);
   pd_table_remove(&outbox->by_call, &own->entry);
   pd_writer_clear(&own->frames);
   pd_free(own);
@@ -86,7 +103,7 @@ bool pd_star_outbox_add(pd_star_outbox *outbox, uint32_t call, pd_writer *frames
   } else if (!frames->failed && (own = pd_malloc(sizeof *own))) {
     *own = (batch){.frames = *frames};
     *frames = (pd_writer){0};
-    pd_list_append(&outbox->queue, &own->link);
+    enqueue(outbox, own, size);
     pd_table_insert(&outbox->by_call, &own->entry, pd_hash_number(call));
   }
   pd_writer_clear(frames);

@@ -1,7 +1,8 @@
 // The frames that wait to be written to one connection. Not thread-safe.
 //
 // Each call's frames stay in order. Between calls it goes round: after a large payload the call moves to the
-// back, so a small call waits for one chunk of each large one at most.
+// back, so a small call waits for one chunk of each large one at most. Large calls of like size take
+// turns as wholes, so that a receiver that is short of memory is never left with many of them half read.
 #pragma once
 
 #include <sys/uio.h>
@@ -10,9 +11,12 @@
 #include "common/base/table.h"
 #include "common/wire/writer.h"
 
+enum { PD_STAR_LANES = 3 };
+
 // Zeroed at first.
 typedef struct pd_star_outbox {
   pd_list queue;
+  pd_list lanes[PD_STAR_LANES];  // the large calls, by size; only the first of each lane is in `queue`
   pd_table by_call;
   size_t bytes;
 } pd_star_outbox;

@@ -49,8 +49,12 @@ static pd_status *take_frame(pd_star_parser *parser, pd_bytes rest, size_t *out_
   parser->payload = NULL;
   parser->payload_left = header.payload_size;
   parser->after_large_payload = header.payload_size >= LARGE_PAYLOAD;
-  PD_TRY(parser->handler->on_frame(
-      parser->context, &header, (pd_bytes){rest.data + sizeof header, header.meta_size}, &parser->payload));
+  pd_status *status = parser->handler->on_frame(
+      parser->context, &header, (pd_bytes){rest.data + sizeof header, header.meta_size}, &parser->payload);
+  if (status) {
+    parser->payload_left = 0;
+    return status;
+  }
   *out_used = size + take_payload(parser, rest.data + size, rest.size - size);
   return NULL;
 }
@@ -68,14 +72,16 @@ static pd_status *take_hello(pd_star_parser *parser, pd_bytes rest, size_t *out_
 pd_status *pd_star_parser_advance(pd_star_parser *parser, size_t size) {
   if (parser->payload_left && parser->payload) size -= take_payload(parser, NULL, size);
   pd_bytes rest = {parser->buffer, parser->buffered + size};
+  pd_status *status = NULL;
   for (size_t used = 1; rest.size && used; rest = (pd_bytes){rest.data + used, rest.size - used}) {
     if (parser->payload_left) {
       used = take_payload(parser, rest.data, rest.size);
     } else {
-      PD_TRY(parser->awaits_hello ? take_hello(parser, rest, &used) : take_frame(parser, rest, &used));
+      status = parser->awaits_hello ? take_hello(parser, rest, &used) : take_frame(parser, rest, &used);
+      if (status) break;
     }
   }
   memmove(parser->buffer, rest.data, rest.size);
   parser->buffered = rest.size;
-  return NULL;
+  return status;
 }

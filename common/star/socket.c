@@ -4,6 +4,8 @@
 #include <fcntl.h>
 #include <netdb.h>
 #include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -73,25 +75,85 @@ pd_status *pd_socket_listen(pd_address *address, int *out_socket) {
   return status;
 }
 
+// ---- Links ----
+
+void pd_star_link_close(pd_star_link *link) {
+  pd_tls_stream_free(link->tls);
+  if (link->socket >= 0) close(link->socket);
+  *link = (pd_star_link){.socket = -1};
+}
+
+ssize_t pd_star_link_read(const pd_star_link *link, const struct iovec *spaces, int count) {
+  return link->tls ? pd_tls_stream_read(link->tls, spaces, count) : readv(link->socket, spaces, count);
+}
+
+ssize_t pd_star_link_write(const pd_star_link *link, struct iovec *pieces, int count) {
+  if (link->tls) return pd_tls_stream_write(link->tls, pieces, count);
+  return sendmsg(link->socket, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = (size_t)count},
+                 MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+pd_status *pd_star_link_error(const pd_star_link *link) {
+  const char *problem = link->tls ? pd_tls_stream_problem(link->tls) : NULL;
+  return problem ? pd_error(PD_UNAUTHENTICATED, "TLS failed: %s", problem)
+                 : pd_error(PD_UNAVAILABLE, "%s", strerror(errno));
+}
+
+// ---- Dialling ----
+
 typedef struct dialling {
+  const pd_tls *tls;
+  const char *host;
   uint64_t incarnation;
-  int64_t timeout;
+  int64_t timeout, deadline;
+  pd_star_link link;
 } dialling;
 
-static pd_status *shake_hands(int socket, const struct addrinfo *address, void *context) {
-  const dialling *own = context;
-  // The send time-out also bounds connect.
-  struct timeval limit = {own->timeout / PD_SECOND, own->timeout % PD_SECOND / PD_MICROSECOND};
-  setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
-  setsockopt(socket, SOL_SOCKET, SO_RCVTIMEO, &limit, sizeof limit);
+static pd_status *wait_until(const dialling *own, short events) {
+  for (int64_t left; (left = own->deadline - pd_now()) > 0;) {
+    struct pollfd wanted = {.fd = own->link.socket, .events = events};
+    if (poll(&wanted, 1, (int)(left / PD_MILLISECOND) + 1) > 0) return NULL;
+  }
+  return pd_error(PD_UNAVAILABLE, "no answer");
+}
+
+// After a read that gave `result`, and nothing else: sends what TLS has to say, and waits for more.
+static pd_status *await_input(const dialling *own, ssize_t result) {
+  const pd_star_link *link = &own->link;
+  if (result == 0) return pd_error(PD_UNAVAILABLE, "the connection was closed");
+  pd_status *status = errno == EAGAIN || errno == EINTR ? NULL : pd_star_link_error(link);
+  if (pd_star_link_has_output(link)) pd_star_link_write(link, NULL, 0);
+  return status ? status : wait_until(own, pd_star_link_has_output(link) ? POLLIN | POLLOUT : POLLIN);
+}
+
+static pd_status *open_link(dialling *own, const struct addrinfo *address) {
+  pd_star_link *link = &own->link;
+  fcntl(link->socket, F_SETFL, O_NONBLOCK);
+  setsockopt(link->socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+  if (connect(link->socket, address->ai_addr, address->ai_addrlen) != 0) {
+    if (errno != EINPROGRESS) return pd_star_link_error(link);
+    PD_TRY(wait_until(own, POLLOUT));
+    int error = 0;
+    getsockopt(link->socket, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+    if (error) return pd_error(PD_UNAVAILABLE, "%s", strerror(error));
+  }
+  if (!own->tls) return NULL;
+  PD_TRY(pd_tls_stream_new(own->tls, link->socket, own->host, &link->tls));
+  for (int result; (result = pd_tls_stream_shake_hands(link->tls)) != 1;) PD_TRY(await_input(own, result));
+  return NULL;
+}
+
+static pd_status *greet(const dialling *own) {
   pd_star_hello hello = {PD_STAR_MAGIC, PD_STAR_VERSION, PD_STAR_VERSION};
-  pd_star_greeting greeting;
-  errno = 0;
-  if (connect(socket, address->ai_addr, address->ai_addrlen) != 0 ||
-      send(socket, &hello, sizeof hello, MSG_NOSIGNAL) != sizeof hello ||
-      recv(socket, &greeting, sizeof greeting, MSG_WAITALL) != sizeof greeting) {
-    return pd_error(PD_UNAVAILABLE, "%s",
-                    errno == EINPROGRESS || errno == EAGAIN || !errno ? "no answer" : strerror(errno));
+  while (pd_star_link_write(&own->link, &(struct iovec){&hello, sizeof hello}, 1) < 0) {
+    PD_TRY(errno == EAGAIN ? wait_until(own, POLLOUT) : pd_star_link_error(&own->link));
+  }
+  pd_star_greeting greeting = {0};
+  for (size_t size = 0; size < sizeof greeting;) {
+    struct iovec space = {(char *)&greeting + size, sizeof greeting - size};
+    ssize_t got = pd_star_link_read(&own->link, &space, 1);
+    if (got <= 0) PD_TRY(await_input(own, got));
+    size += (size_t)PD_MAX(got, 0);
   }
   const char *problem = memcmp(greeting.magic, hello.magic, sizeof hello.magic) != 0
                             ? "it does not speak Star"
@@ -101,6 +163,20 @@ static pd_status *shake_hands(int socket, const struct addrinfo *address, void *
   return problem ? pd_error(PD_UNAVAILABLE, "%s", problem) : NULL;
 }
 
-pd_status *pd_star_dial(const pd_address *address, uint64_t incarnation, int64_t timeout, int *out_socket) {
-  return open_first(address->host, address->port, shake_hands, &(dialling){incarnation, timeout}, out_socket);
+static pd_status *shake_hands(int socket, const struct addrinfo *address, void *context) {
+  dialling *own = context;
+  own->deadline = pd_now() + own->timeout;
+  own->link = (pd_star_link){.socket = socket};
+  pd_status *status = open_link(own, address);
+  if (!status) status = greet(own);
+  if (status) pd_tls_stream_free(own->link.tls);
+  return status;
+}
+
+pd_status *pd_star_dial(const pd_address *address, const pd_tls *tls, uint64_t incarnation, int64_t timeout,
+                        pd_star_link *out_link) {
+  dialling own = {.tls = tls, .host = address->host, .incarnation = incarnation, .timeout = timeout};
+  PD_TRY(open_first(address->host, address->port, shake_hands, &own, &(int){-1}));
+  *out_link = own.link;
+  return NULL;
 }

@@ -1,7 +1,28 @@
-// Opening Star's TCP connections. These block.
+// Star's TCP connections. Listening and dialling block.
 #pragma once
 
 #include "common/cluster/address.h"
+#include "common/star/tls_stream.h"
+
+// A connected socket, and the TLS on it, if any.
+typedef struct pd_star_link {
+  int socket;
+  pd_tls_stream *tls;
+} pd_star_link;
+
+// Sets `socket` to -1. Does nothing if it is that already.
+void pd_star_link_close(pd_star_link *link);
+
+// As readv and sendmsg, through the TLS if there is one.
+ssize_t pd_star_link_read(const pd_star_link *link, const struct iovec *spaces, int count);
+ssize_t pd_star_link_write(const pd_star_link *link, struct iovec *pieces, int count);
+
+// From errno, after one of those has failed: UNAUTHENTICATED if TLS did, else UNAVAILABLE.
+PD_NEW_ERROR pd_status *pd_star_link_error(const pd_star_link *link);
+
+static inline bool pd_star_link_has_output(const pd_star_link *link) {
+  return link->tls && pd_tls_stream_has_output(link->tls);
+}
 
 // A non-blocking listener. Replaces a port of 0 with the one that it got. The host "::" stands for every
 // interface.
@@ -11,6 +32,6 @@ PD_MUST_USE pd_status *pd_socket_listen(pd_address *address, int *out_socket);
 pd_address pd_socket_peer(int socket);
 
 // Connects and shakes hands with the daemon that has this incarnation, trying each of the host's addresses
-// for at most `timeout`. UNAVAILABLE, with the last reason.
-PD_MUST_USE pd_status *pd_star_dial(const pd_address *address, uint64_t incarnation, int64_t timeout,
-                                    int *out_socket);
+// for at most `timeout`. The error is that of the last.
+PD_MUST_USE pd_status *pd_star_dial(const pd_address *address, const pd_tls *tls, uint64_t incarnation,
+                                    int64_t timeout, pd_star_link *out_link);

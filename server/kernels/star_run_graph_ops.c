@@ -21,7 +21,12 @@ static struct {
   pthread_mutex_t mutex;
   target *first;
   int count;
+  const pd_tls *tls;
 } targets = {.mutex = PTHREAD_MUTEX_INITIALIZER};
+
+void pd_star_run_graph_use_tls(const pd_tls *tls) {
+  targets.tls = tls;
+}
 
 static pd_status *find_client_locked(const char *address, pd_client **out_client) {
   target *own = targets.first;
@@ -31,7 +36,8 @@ static pd_status *find_client_locked(const char *address, pd_client **out_client
       return pd_error(PD_RESOURCE_EXHAUSTED, "graphs have named %d targets, which is the limit", MAX_TARGETS);
     own = pd_malloc(sizeof *own + strlen(address) + 1);
     pd_status *status =
-        own ? pd_connect(address, &(pd_client_options){.lazy = true}, &own->client) : pd_out_of_memory();
+        own ? pd_connect_with(address, &(pd_client_options){.lazy = true}, targets.tls, &own->client)
+            : pd_out_of_memory();
     if (status || !own) {
       pd_free(own);
       return status;

@@ -6,6 +6,7 @@
 #include "server/kernels/simd/simd.h"
 #include "server/service/native/service.h"
 #include "server/service/standard.h"
+#include "server/service/traffic.h"
 #include "server/service/worker_service.h"
 
 // For the answers of failed calls to reach their callers.
@@ -15,6 +16,8 @@
 
 static pd_status *open_port(pd_daemon *daemon) {
   PD_TRY(pd_rpc_server_new(daemon->rpc, pd_refuse_method, &daemon->server));
+  pd_rpc_server_set_policy(daemon->server, &(pd_rpc_policy){daemon->access.allow, daemon->access.server_tls,
+                                                            pd_traffic_of, daemon->settings.max_calls});
   PD_TRY(pd_rpc_server_listen(daemon->server, &daemon->identity.listen));
   PD_TRY(pd_add_health_service(daemon->server, &daemon->draining));
   return pd_add_reflection_service(daemon->server);
@@ -45,9 +48,11 @@ const pd_part pd_worker_part = {.start = start_worker, .stop = stop_worker};
 
 static pd_status *start_native(pd_daemon *daemon) {
   const pd_settings *settings = &daemon->settings;
-  pd_native_options options = {.star_address = daemon->identity.listen,
-                               .star_threads = settings->threads,
-                               .step_time_limit = settings->step_timeout};
+  pd_native_options options = {
+      .star_address = daemon->identity.listen,
+      .star_threads = settings->threads,
+      .star_policy = {daemon->access.allow, daemon->access.server_tls, settings->max_connections},
+      .step_time_limit = settings->step_timeout};
   options.star_address.port = settings->star_port;
   return pd_native_service_new(daemon->runtime, daemon->server, &options, &daemon->native);
 }

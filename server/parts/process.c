@@ -12,7 +12,6 @@ enum { TICKS_BETWEEN_TRIMS = 5 };
 static pd_status *start(PD_UNUSED pd_daemon *daemon) {
   signal(SIGPIPE, SIG_IGN);
   pd_flush_denormals();
-  pd_set_memory_budget(pd_usable_memory());
   // After one EMFILE gRPC never accepts a connection again.
   struct rlimit files;
   if (getrlimit(RLIMIT_NOFILE, &files) == 0)

@@ -14,6 +14,8 @@ static pd_status *start(pd_daemon *daemon) {
   const pd_settings *settings = &daemon->settings;
   // gRPC's threads hand its one poller back and forth, so each further one makes every call cost more.
   PD_TRY(pd_rpc_new((settings->threads + 1) / 2, &daemon->rpc));
+  pd_rpc_use_tls(daemon->rpc, daemon->access.client_tls);
+  pd_star_run_graph_use_tls(daemon->access.client_tls);
   PD_TRY(pd_peers_new(daemon->rpc, &daemon->peers));
   pd_runtime_spec spec = {.job = daemon->identity.job,
                           .task = daemon->identity.task,

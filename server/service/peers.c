@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+#include "common/base/admission.h"
 #include "common/base/alloc.h"
 #include "common/base/log.h"
 #include "common/base/system.h"
@@ -41,6 +42,7 @@ struct pd_peers {
   pd_transport transport;
   pd_rpc *rpc;
   pd_cancel closing;
+  pd_size_guess tensor_size;
   pthread_mutex_t mutex;
   pthread_cond_t call_ended;
   pd_table by_address;
@@ -177,7 +179,8 @@ static pd_status *request_tensor(tensor_call *call) {
                     call->receive->step_id, call->request_id, {call->key, call->receive->key.size}});
   pd_rpc_options options = {.path = PD_WORKER_METHOD("RecvTensor"),
                             .wait_for_connection = !was_up,
-                            .cancel = call->receive->cancel};
+                            .cancel = call->receive->cancel,
+                            .reply_size = &call->peer->peers->tensor_size};
   return pd_rpc_send(call->peer->channel, &options, &request, on_tensor, call);
 }
 

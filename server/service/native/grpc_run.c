@@ -116,7 +116,9 @@ static pd_status *start(grpc_run *own) {
   return NULL;
 }
 
-static void on_request(void *context, bool has_request) {
+static void on_request(void *context, bool has_request);
+
+static void go_on(void *context, bool has_request) {
   grpc_run *own = context;
   bool last = true;
   pd_arena scratch = {0};
@@ -128,6 +130,40 @@ static void on_request(void *context, bool has_request) {
     pd_rpc_read(own->call, on_request, own);
   }
   if (status) answer(own, status, NULL);
+}
+
+static void on_room(void *context, bool ok) {
+  grpc_run *own = context;
+  if (ok) {
+    go_on(own, true);
+  } else {
+    answer(own, pd_status_retain(pd_cancel_reason(pd_rpc_cancel(own->call))), NULL);
+  }
+}
+
+// The storage for the tensors that begin in a request. That of the last is no more than it brings, and is
+// counted already. Mistakes are left for take_request to report.
+static size_t announced_bytes(pd_reader request) {
+  pd_arena scratch = {0};
+  pd_run_head head;
+  pd_status *status = pd_read_run_head(request, &scratch, &head);
+  size_t total = 0;
+  for (pd_field field; !status && !head.last && pd_read_field(&request, &field);) {
+    pd_chunk chunk;
+    if (field.tag != PD_TAG(PD_FEEDS_FIELD, BYTES)) continue;
+    status = pd_read_chunk(field.body, &scratch, &chunk);
+    if (!status && __builtin_add_overflow(total, pd_assembly_bytes(&chunk, chunk.data.left), &total))
+      total = SIZE_MAX;
+  }
+  pd_status_release(status);
+  pd_arena_clear(&scratch);
+  return total;
+}
+
+static void on_request(void *context, bool has_request) {
+  grpc_run *own = context;
+  size_t size = has_request ? announced_bytes(pd_rpc_request(own->call)) : 0;
+  if (!size || pd_rpc_reserve(own->call, size, on_room, own)) go_on(own, has_request);
 }
 
 void pd_handle_native_run(void *service, pd_rpc_call *call) {

@@ -201,7 +201,8 @@ pd_status *pd_native_service_new(pd_runtime *runtime, pd_rpc_server *server, con
   pd_shared_steps_init(&service->native.steps, &runtime->steps, options->step_time_limit);
   PD_TRY(pd_native_graphs_init(&service->native.graphs, runtime));
   PD_TRY(pd_rpc_server_add(server, methods, PD_COUNT_OF(methods), service));
-  return pd_star_server_new(&service->native, options->star_threads, &service->star_address, &service->star);
+  return pd_star_server_new(&service->native, options->star_threads, &options->star_policy,
+                            &service->star_address, &service->star);
 }
 
 void pd_native_service_free(pd_native_service *service, int64_t grace) {

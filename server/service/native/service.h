@@ -14,6 +14,7 @@ typedef struct pd_native_service {
 typedef struct pd_native_options {
   pd_address star_address;
   int star_threads;
+  pd_star_policy star_policy;
   int64_t step_time_limit;
 } pd_native_options;
 

@@ -1,23 +1,34 @@
 #include "server/service/native/star_door.h"
 
 #include <stdio.h>
-#include <unistd.h>
 
+#include "common/base/admission.h"
 #include "common/base/alloc.h"
-#include "common/base/log.h"
+#include "common/base/log_limit.h"
 #include "common/base/system.h"
 #include "server/runtime/runtime.h"
 #include "server/trace/calls.h"
 
 // On one connection. Far above any useful depth of pipelining.
 enum { MAX_OPEN_CALLS = 1 << 16 };
+// A smaller feed is taken in without asking for room.
+#define MIN_ADMITTED_FEED (32 * PD_KIB)
 
 struct pd_star_door {
   pd_star_door_options options;
   char peer[64];
   pd_call_meter *meter;
   pd_star_connection *connection;
-  atomic_int refs;        // the open connection, and each call
+  pd_loop *loop;
+
+  // The loop's. A frame that needs room stops the connection until there is some.
+  pd_ticket ticket;  // has the room of the calls that are not yet started
+  size_t asked;
+  pd_task resumption;
+  bool is_admitted;  // that frame
+  bool is_closed;
+
+  atomic_int refs;        // the open connection, each call, and a wait for room
   pthread_mutex_t mutex;  // guards the next
   pd_table calls;         // holds a reference to each
 };
@@ -28,6 +39,8 @@ typedef struct star_call {
   pd_star_door *door;
   uint32_t id;
   bool started;
+  size_t room;  // on the door's ticket until it is started, and then on its own
+  pd_ticket ticket;
   int64_t start;
   size_t received_bytes, sent_bytes;  // of chunks
   struct star_call *next_to_cancel;   // for on_closed
@@ -44,6 +57,7 @@ static void release_call(star_call *call) {
   if (atomic_fetch_sub(&call->refs, 1) != 1) return;
   pd_star_door *door = call->door;
   pd_native_run_clear(&call->run);
+  if (call->room) pd_ticket_return(&call->ticket);
   pd_cancel_destroy(&call->cancel);
   pd_free(call);
   release_door(door);
@@ -59,6 +73,40 @@ static star_call *find_call(pd_star_door *door, uint32_t id) {
   return call;
 }
 
+// ---- Room in the memory budget ----
+
+static void resume(pd_task *task) {
+  pd_star_door *door = PD_CONTAINER_OF(task, pd_star_door, resumption);
+  door->is_admitted = true;
+  if (!door->is_closed) pd_star_resume(door->connection);
+  release_door(door);
+}
+
+static void on_admitted(pd_ticket *ticket) {
+  pd_star_door *door = PD_CONTAINER_OF(ticket, pd_star_door, ticket);
+  pd_loop_post(door->loop, &door->resumption, resume);
+}
+
+// Returns false if the frame must be put off. It is then offered again, and finds its room.
+static bool take_room(star_call *call, size_t size) {
+  pd_star_door *door = call->door;
+  if (!door->is_admitted) {
+    if (!size || size > pd_memory_budget()) return true;
+    door->asked = size;
+    if (!pd_ticket_ask(&door->ticket, size, on_admitted)) {
+      atomic_fetch_add(&door->refs, 1);
+      return false;
+    }
+  }
+  door->is_admitted = false;
+  call->room += door->asked;
+  return true;
+}
+
+static void hand_over_room(star_call *call) {
+  if (call->room) pd_ticket_move(&call->door->ticket, &call->ticket, call->room);
+}
+
 // ---- Answering ----
 
 // Consumes `status`.
@@ -72,6 +120,7 @@ static void send_done(pd_star_door *door, uint32_t id, pd_status *status) {
 // The id is free before the client can learn that it is.
 static void finish_call(star_call *call, pd_status *status) {
   pd_star_door *door = call->door;
+  if (!call->started) hand_over_room(call);
   pthread_mutex_lock(&door->mutex);
   pd_table_remove(&door->calls, &call->entry);
   pthread_mutex_unlock(&door->mutex);
@@ -137,11 +186,16 @@ static pd_status *continue_call(star_call *call, const pd_star_header *header, p
   PD_REQUIRE(!call->started, "call %u has a frame after its start", call->id);
   pd_status *status;
   if (header->type == PD_STAR_CHUNK) {
-    call->received_bytes += meta.size + header->payload_size;
     pd_chunk chunk;
     status = pd_read_chunk(pd_reader_of(meta), NULL, &chunk);
+    size_t size = status ? 0 : pd_assembly_bytes(&chunk, header->payload_size);
+    if (!take_room(call, size < MIN_ADMITTED_FEED ? 0 : size)) return pd_would_block();
+    call->received_bytes += meta.size + header->payload_size;
     if (!status) status = pd_native_run_feed(&call->run, &chunk, header->payload_size, out_payload);
   } else {
+    // Nothing tells how much a call without large feeds will compute.
+    if (!take_room(call, !call->room && pd_memory_is_short() ? PD_LEAST_GUESS : 0)) return pd_would_block();
+    hand_over_room(call);
     call->started = true;
     status = pd_native_run_start(&call->run, &call->cancel);
   }
@@ -185,8 +239,13 @@ static pd_status *on_hello(void *context, const pd_star_hello *hello) {
 
 static void on_closed(void *context, pd_status *reason) {
   pd_star_door *door = context;
-  if (pd_status_code(reason) == PD_INVALID_ARGUMENT) {
-    pd_log(PD_LOG_WARNING, "closed the Star connection from %s: %s", door->peer, pd_status_message(reason));
+  door->is_closed = true;
+  if (pd_ticket_withdraw(&door->ticket)) on_admitted(&door->ticket);
+  pd_ticket_return(&door->ticket);
+  if (pd_status_code(reason) == PD_INVALID_ARGUMENT || pd_status_code(reason) == PD_UNAUTHENTICATED) {
+    static pd_log_limit limit;
+    pd_log_limited(&limit, PD_LOG_WARNING, "closed the Star connection from %s: %s", door->peer,
+                   pd_status_message(reason));
   }
   pd_status_release(reason);
   star_call *all = NULL;
@@ -208,21 +267,22 @@ static void on_closed(void *context, pd_status *reason) {
 
 // ---- The door ----
 
-pd_status *pd_star_door_new(pd_loop *loop, int socket, const pd_star_door_options *options,
+pd_status *pd_star_door_new(pd_loop *loop, pd_star_link link, const pd_star_door_options *options,
                             pd_star_door **out_door) {
   static const pd_star_handler handler = {.on_hello = on_hello, .on_frame = on_frame};
   pd_star_door *door = pd_malloc(sizeof *door);
   if (!door) {
-    close(socket);
+    pd_star_link_close(&link);
     return pd_out_of_memory();
   }
   *door = (pd_star_door){.options = *options,
+                         .loop = loop,
                          .meter = pd_call_meter_of("Star/RunGraph"),
                          .refs = 1,
                          .mutex = PTHREAD_MUTEX_INITIALIZER};
   snprintf(door->peer, sizeof door->peer, "%s", options->peer);
   pd_status *status = pd_star_new(
-      loop, socket, &(pd_star_options){&handler, on_closed, door, .pushes_back = true}, &door->connection);
+      loop, link, &(pd_star_options){&handler, on_closed, door, .pushes_back = true}, &door->connection);
   if (status) {
     pd_free(door);
     return status;

@@ -15,8 +15,8 @@ typedef struct pd_star_door_options {
   const char *peer;  // for the log; copied
 } pd_star_door_options;
 
-// Takes the socket, also on an error. Nothing is read until the connection is started.
-PD_MUST_USE pd_status *pd_star_door_new(pd_loop *loop, int socket, const pd_star_door_options *options,
+// Takes the link, also on an error. Nothing is read until the connection is started.
+PD_MUST_USE pd_status *pd_star_door_new(pd_loop *loop, pd_star_link link, const pd_star_door_options *options,
                                         pd_star_door **out_door);
 void pd_star_door_free(pd_star_door *door);
 

@@ -5,13 +5,14 @@
 #include <unistd.h>
 
 #include "common/base/alloc.h"
-#include "common/base/log.h"
+#include "common/base/log_limit.h"
 #include "common/base/system.h"
 #include "common/star/socket.h"
 #include "server/service/native/star_door.h"
 
 struct pd_star_server {
   pd_native *native;
+  pd_star_policy policy;
   int listener;
   struct event *acceptable, *retry;  // on the first loop
   unsigned accepted;
@@ -41,17 +42,42 @@ static void on_client_finished(void *context) {
   pthread_mutex_unlock(&server->mutex);
 }
 
+static bool is_welcome(pd_star_server *server, const pd_address *peer) {
+  pd_status *refusal = pd_allow_check(server->policy.allow, peer->host, "Star");
+  bool is_allowed = !refusal;
+  pd_status_release(refusal);
+  size_t limit = (size_t)server->policy.max_connections;
+  pthread_mutex_lock(&server->mutex);
+  bool is_full = limit && server->clients.count >= limit;
+  pthread_mutex_unlock(&server->mutex);
+  if (is_allowed && is_full) {
+    static pd_log_limit refusals;
+    pd_log_limited(&refusals, PD_LOG_WARNING,
+                   "refused %s on the Star port: %zu connections are open, which is the limit",
+                   PD_ADDRESS_TEXT(peer), limit);
+  }
+  return is_allowed && !is_full;
+}
+
 static pd_status *add_client(pd_star_server *server, int socket) {
+  pd_address peer = pd_socket_peer(socket);
+  pd_star_link link = {.socket = socket};
+  if (!is_welcome(server, &peer)) {
+    pd_star_link_close(&link);
+    return NULL;
+  }
   client *own = pd_calloc(1, sizeof *own);
-  if (!own) {
-    close(socket);
-    return pd_out_of_memory();
+  pd_status *status = own ? NULL : pd_out_of_memory();
+  if (own && server->policy.tls) status = pd_tls_stream_new(server->policy.tls, socket, NULL, &link.tls);
+  if (status || !own) {
+    pd_star_link_close(&link);
+    pd_free(own);
+    return status;
   }
   own->server = server;
-  pd_address peer = pd_socket_peer(socket);
   pd_star_door_options options = {server->native, on_client_finished, own, PD_ADDRESS_TEXT(&peer)};
-  pd_status *status = pd_star_door_new(server->loops[server->accepted++ % (unsigned)server->loop_count],
-                                       socket, &options, &own->door);
+  status = pd_star_door_new(server->loops[server->accepted++ % (unsigned)server->loop_count], link, &options,
+                            &own->door);
   if (status) {
     pd_free(own);
     return status;
@@ -81,11 +107,12 @@ static void on_retry(PD_UNUSED evutil_socket_t unused, PD_UNUSED short what, voi
   event_add(((pd_star_server *)context)->acceptable, NULL);
 }
 
-pd_status *pd_star_server_new(pd_native *native, int threads, pd_address *address,
-                              pd_star_server **out_server) {
+pd_status *pd_star_server_new(pd_native *native, int threads, const pd_star_policy *policy,
+                              pd_address *address, pd_star_server **out_server) {
   pd_star_server *server = *out_server = pd_calloc(1, sizeof *server + (size_t)threads * sizeof(pd_loop *));
   if (!server) return pd_out_of_memory();
   *server = (pd_star_server){.native = native,
+                             .policy = *policy,
                              .listener = -1,
                              .mutex = PTHREAD_MUTEX_INITIALIZER,
                              .client_left = PTHREAD_COND_INITIALIZER};

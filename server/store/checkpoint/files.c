@@ -11,6 +11,7 @@
 #include "common/base/list.h"
 #include "common/base/log.h"
 #include "common/base/system.h"
+#include "server/store/file_root.h"
 
 #define WRITEBACK_STEP (8 * PD_MIB)
 
@@ -44,6 +45,7 @@ pd_status *pd_file_error(const char *action, const char *path) {
 }
 
 pd_status *pd_file_open(const char *path, int *out_descriptor, uint64_t *out_size) {
+  PD_TRY(pd_file_root_check_derived(path));
   int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
   if (descriptor < 0) return pd_file_error("open", path);
   struct stat facts;

@@ -1,0 +1,215 @@
+#include "common/base/admission.h"
+
+#include <stdatomic.h>
+
+#include "common/base/alloc.h"
+#include "common/base/log.h"
+#include "common/base/system.h"
+
+// Memory also comes free without a ticket being returned, so a line is looked at this often.
+#define POLL_INTERVAL (10 * PD_MILLISECOND)
+#define PATIENCE (100 * PD_MILLISECOND)
+#define LONGEST_PATIENCE (10 * PD_SECOND)
+#define WORTH_LOGGING PD_SECOND
+
+static struct {
+  pthread_mutex_t mutex;
+  pd_list active;                      // least recently used first
+  pd_list urgent, holders, newcomers;  // the line
+  size_t held[2];                      // by all of these, by `is_urgent`
+  int64_t round;
+  size_t lapse_count;  // doubles for as long as lapsing does not move the line
+  int64_t formed, moved;
+  uint64_t delayed;
+
+  pd_pool *pool;  // NULL unless the thread is to run
+  pthread_t thread;
+  pthread_cond_t line_formed;
+} gate = {.mutex = PTHREAD_MUTEX_INITIALIZER, .line_formed = PTHREAD_COND_INITIALIZER, .lapse_count = 1};
+
+size_t pd_size_guess_get(const pd_size_guess *guess) {
+  size_t recent = atomic_load_explicit(&guess->recent, memory_order_relaxed);
+  return PD_MIN(PD_MAX(recent, PD_LEAST_GUESS), pd_memory_budget());
+}
+
+void pd_size_guess_note(pd_size_guess *guess, size_t size) {
+  size_t recent = atomic_load_explicit(&guess->recent, memory_order_relaxed);
+  if (size > PD_LEAST_GUESS || recent > PD_LEAST_GUESS)
+    atomic_store_explicit(&guess->recent, PD_MAX(size, recent - recent / 16), memory_order_relaxed);
+}
+
+static pd_ticket *ticket_of(pd_link *link) {
+  return link ? PD_CONTAINER_OF(link, pd_ticket, link) : NULL;
+}
+
+static void place_locked(pd_ticket *ticket, pd_list *list) {
+  if (ticket->list) pd_list_remove(ticket->list, &ticket->link);
+  if (list) pd_list_append(list, &ticket->link);
+  ticket->list = list;
+  ticket->round = gate.round;
+}
+
+static void hold_locked(pd_ticket *ticket, size_t size) {
+  gate.held[ticket->is_urgent] += size - ticket->held;
+  ticket->held = size;
+}
+
+// The last holder to ask goes first, so that one call gets all that it needs before the next gets more.
+static pd_ticket *first_in_line_locked(void) {
+  return ticket_of(gate.urgent.first   ? gate.urgent.first
+                   : gate.holders.last ? gate.holders.last
+                                       : gate.newcomers.first);
+}
+
+static size_t line_length_locked(void) {
+  return gate.urgent.count + gate.holders.count + gate.newcomers.count;
+}
+
+static bool may_enter_locked(const pd_ticket *ticket, size_t size) {
+  if (gate.active.count == (ticket->list == &gate.active)) return true;
+  size_t budget = pd_memory_budget(), live = pd_live_bytes(), held = gate.held[ticket->is_urgent];
+  if (live < budget && held + size <= (budget - live) / 2) return true;
+  return ticket->is_urgent && !held && !(gate.pool && pd_pool_has_backlog(gate.pool));
+}
+
+static void enter_locked(pd_ticket *ticket, size_t size) {
+  hold_locked(ticket, ticket->held + size);
+  place_locked(ticket, &gate.active);
+}
+
+static void move_line_and_unlock(void) {
+  for (pd_ticket *first; (first = first_in_line_locked()) && may_enter_locked(first, first->wanted);) {
+    enter_locked(first, first->wanted);
+    gate.moved = pd_now();
+    pd_admitted_fn *admitted = first->admitted;
+    pthread_mutex_unlock(&gate.mutex);
+    admitted(first);
+    pthread_mutex_lock(&gate.mutex);
+  }
+  pthread_mutex_unlock(&gate.mutex);
+}
+
+bool pd_ticket_ask(pd_ticket *ticket, size_t size, pd_admitted_fn *admitted) {
+  // No wait would help, and the allocator is about to say so.
+  if (size > pd_memory_budget()) return true;
+  pthread_mutex_lock(&gate.mutex);
+  bool has_line = first_in_line_locked() != NULL;
+  bool goes_first = !has_line || (!gate.urgent.first && (ticket->held || ticket->is_urgent));
+  if (goes_first && may_enter_locked(ticket, size)) {
+    enter_locked(ticket, size);
+    pthread_mutex_unlock(&gate.mutex);
+    return true;
+  }
+  if (!has_line) {
+    gate.formed = gate.moved = pd_now();
+    pthread_cond_signal(&gate.line_formed);
+  }
+  gate.delayed++;
+  ticket->wanted = size;
+  ticket->admitted = admitted;
+  place_locked(ticket, ticket->is_urgent ? &gate.urgent : ticket->held ? &gate.holders : &gate.newcomers);
+  move_line_and_unlock();
+  return false;
+}
+
+bool pd_ticket_withdraw(pd_ticket *ticket) {
+  pthread_mutex_lock(&gate.mutex);
+  bool was_waiting = ticket->list && ticket->list != &gate.active;
+  if (was_waiting) place_locked(ticket, &gate.active);
+  pthread_mutex_unlock(&gate.mutex);
+  return was_waiting;
+}
+
+void pd_ticket_correct(pd_ticket *ticket, size_t guessed, size_t actual) {
+  pthread_mutex_lock(&gate.mutex);
+  hold_locked(ticket, ticket->held - PD_MIN(guessed, ticket->held));
+  enter_locked(ticket, actual);
+  move_line_and_unlock();
+}
+
+void pd_ticket_move(pd_ticket *from, pd_ticket *to, size_t size) {
+  pthread_mutex_lock(&gate.mutex);
+  hold_locked(from, from->held - PD_MIN(size, from->held));
+  if (!from->held) place_locked(from, NULL);
+  enter_locked(to, size);
+  pthread_mutex_unlock(&gate.mutex);
+}
+
+void pd_ticket_return(pd_ticket *ticket) {
+  pthread_mutex_lock(&gate.mutex);
+  if (ticket->held) gate.lapse_count = 1;
+  hold_locked(ticket, 0);
+  place_locked(ticket, NULL);
+  move_line_and_unlock();
+}
+
+// ---- A line that stands still ----
+
+// The memory that a lapsed ticket's call has is still counted by the allocator.
+static void lapse_locked(bool all) {
+  size_t left = all ? SIZE_MAX : gate.lapse_count;
+  gate.round += all;
+  for (pd_ticket *oldest; left && (oldest = ticket_of(gate.active.first)) && oldest->round < gate.round;) {
+    left -= oldest->held >= PD_BLOCK_MIN_SIZE;
+    hold_locked(oldest, 0);
+    place_locked(oldest, NULL);
+  }
+  if (!left) gate.lapse_count = PD_MIN(2 * gate.lapse_count, gate.active.count + 1);
+  gate.round++;
+}
+
+static void report_locked(int64_t now) {
+  static int64_t quiet_until;
+  if (now - gate.formed < WORTH_LOGGING || now < quiet_until) return;
+  quiet_until = now + 60 * PD_SECOND;
+  pd_log(PD_LOG_WARNING,
+         "%zu senders are being held back: %zu MiB of the memory budget of %zu MiB are in use",
+         line_length_locked(), pd_live_bytes() / PD_MIB, pd_memory_budget() / PD_MIB);
+}
+
+static void *watch_line(PD_UNUSED void *unused) {
+  int64_t last_busy = 0, last_lapse = 0;
+  pthread_mutex_lock(&gate.mutex);
+  while (gate.pool) {
+    if (!first_in_line_locked()) {
+      pthread_cond_wait(&gate.line_formed, &gate.mutex);
+      continue;
+    }
+    int64_t now = pd_now();
+    if (pd_pool_has_backlog(gate.pool)) last_busy = now;
+    bool overdue = now - gate.moved >= LONGEST_PATIENCE;
+    if (overdue || now - PD_MAX(PD_MAX(gate.moved, last_lapse), last_busy) >= PATIENCE) {
+      lapse_locked(overdue);
+      last_lapse = now;
+    }
+    report_locked(now);
+    move_line_and_unlock();
+    nanosleep(&(struct timespec){0, POLL_INTERVAL}, NULL);
+    pthread_mutex_lock(&gate.mutex);
+  }
+  pthread_mutex_unlock(&gate.mutex);
+  return NULL;
+}
+
+pd_status *pd_admission_start(pd_pool *pool) {
+  gate.pool = pool;
+  pd_status *status = pd_thread_start(&gate.thread, "pd-admission", watch_line, NULL);
+  if (status) gate.pool = NULL;
+  return status;
+}
+
+void pd_admission_stop(void) {
+  pthread_mutex_lock(&gate.mutex);
+  bool started = gate.pool != NULL;
+  gate.pool = NULL;
+  pthread_cond_signal(&gate.line_formed);
+  pthread_mutex_unlock(&gate.mutex);
+  if (started) pthread_join(gate.thread, NULL);
+}
+
+pd_admission_counts pd_admission_count(void) {
+  pthread_mutex_lock(&gate.mutex);
+  pd_admission_counts counts = {line_length_locked(), gate.delayed};
+  pthread_mutex_unlock(&gate.mutex);
+  return counts;
+}

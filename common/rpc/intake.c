@@ -1,0 +1,107 @@
+// Which calls are served, and when their requests are read.
+//
+// gRPC tells a message's size only once it has buffered all of it. So a read first takes room for a guess,
+// and puts that right afterwards. Until the read is posted, flow control holds the sender back.
+#include <grpc/support/alloc.h>
+
+#include "common/base/alloc.h"
+#include "common/base/text.h"
+#include "common/rpc/server_state.h"
+
+#define LARGE_REQUEST (64 * PD_KIB)
+
+// ---- Who ----
+
+// gRPC writes "ipv4:1.2.3.4:5" or "ipv6:%5B::1%5D:5". Cuts the host out of that, in place.
+static const char *host_of(char *peer) {
+  char *port = strrchr(peer, ':');
+  if (port) *port = '\0';
+  pd_bytes host = pd_bytes_of(peer);
+  if (pd_text_skip(&host, "ipv4:")) return host.data;
+  if (!pd_text_skip(&host, "ipv6:%5B") && !pd_text_skip(&host, "ipv6:[")) return "an unknown address";
+  peer += host.data - peer;
+  peer[strcspn(peer, "%]")] = '\0';
+  return peer;
+}
+
+pd_status *pd_rpc_screen(pd_rpc_call *call) {
+  const pd_rpc_policy *policy = &call->server->policy;
+  if (policy->allow) {
+    char *peer = grpc_call_get_peer(call->call);
+    pd_status *refusal = pd_allow_check(policy->allow, host_of(peer), "gRPC");
+    gpr_free(peer);
+    if (refusal) return refusal;
+  }
+  if (!policy->max_open_calls || call->route->traffic == PD_RPC_CONTROL ||
+      atomic_load_explicit(&call->server->open_calls.count, memory_order_relaxed) <= policy->max_open_calls)
+    return NULL;
+  return pd_error(PD_RESOURCE_EXHAUSTED, "%d gRPC calls are open, which is the limit (--max-calls)",
+                  policy->max_open_calls);
+}
+
+// ---- When ----
+
+bool pd_rpc_reads_on_arrival(const pd_rpc_server *server, const route *own) {
+  return !server->policy.allow && (own->traffic == PD_RPC_SMALL || own->traffic == PD_RPC_CONTROL);
+}
+
+// An empty batch completes at once, on the call's own thread.
+static void on_admitted(pd_ticket *ticket) {
+  pd_rpc_call *call = PD_CONTAINER_OF(ticket, pd_rpc_call, ticket);
+  pd_rpc_call_start(call, NULL, 0, &call->admitted);
+}
+
+static bool ask(pd_rpc_call *call, size_t size, void (*otherwise)(pd_rpc_event *event, bool ok)) {
+  call->uses_ticket = true;
+  call->admitted.handle = otherwise;
+  return pd_cancel_reason(&call->cancel) || pd_ticket_ask(&call->ticket, size, on_admitted);
+}
+
+void pd_rpc_intake_cancel(pd_rpc_call *call) {
+  if (pd_ticket_withdraw(&call->ticket)) on_admitted(&call->ticket);
+}
+
+static void post_read(pd_rpc_event *admitted, PD_UNUSED bool ok) {
+  pd_rpc_call *call = PD_CONTAINER_OF(admitted, pd_rpc_call, admitted);
+  grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->request_buffer};
+  pd_rpc_call_start(call, &op, 1, &call->reading.event);
+}
+
+static size_t guess_size(const pd_rpc_call *call) {
+  if (call->has_reserved) return 0;
+  if (call->route->traffic == PD_RPC_BULK) return pd_size_guess_get(&call->route->request_size);
+  return call->route->traffic == PD_RPC_SESSION && call->last_size >= LARGE_REQUEST ? call->last_size : 0;
+}
+
+bool pd_rpc_intake_read(pd_rpc_call *call) {
+  if (call->uses_ticket && !call->has_reserved) {
+    pd_ticket_return(&call->ticket);
+    call->uses_ticket = false;
+  }
+  call->guessed_size = guess_size(call);
+  bool is_admitted = !call->guessed_size || ask(call, call->guessed_size, post_read);
+  if (is_admitted) post_read(&call->admitted, true);
+  return is_admitted;
+}
+
+void pd_rpc_intake_note(pd_rpc_call *call) {
+  call->last_size = call->request_buffer ? grpc_byte_buffer_length(call->request_buffer) : 0;
+  if (!call->guessed_size) return;
+  pd_size_guess_note(&call->route->request_size, call->last_size);
+  // A small request can ask for much, so while memory is short it keeps its room.
+  if (call->last_size > call->guessed_size || !pd_memory_is_short())
+    pd_ticket_correct(&call->ticket, call->guessed_size, call->last_size);
+}
+
+static void on_reserved(pd_rpc_event *admitted, PD_UNUSED bool ok) {
+  pd_rpc_call *call = PD_CONTAINER_OF(admitted, pd_rpc_call, admitted);
+  call->reading.then(call->reading.context, !pd_cancel_reason(&call->cancel));
+}
+
+bool pd_rpc_reserve(pd_rpc_call *call, size_t size, pd_rpc_then_fn *then, void *context) {
+  if (size < LARGE_REQUEST) return true;
+  call->has_reserved = true;
+  call->reading.then = then;
+  call->reading.context = context;
+  return ask(call, size, on_reserved);
+}

@@ -1,0 +1,82 @@
+// What the files of the server share. Only this folder includes it.
+#pragma once
+
+#include "common/base/admission.h"
+#include "common/rpc/internal.h"
+#include "common/rpc/server.h"
+
+typedef struct route {
+  struct route *next;
+  const pd_rpc_method *method;  // NULL in the route that takes unknown methods
+  void *service;
+  void *registration;
+  pd_rpc_traffic traffic;
+  pd_size_guess request_size;
+  pd_call_meter *meter;  // NULL without an observer
+} route;
+
+struct pd_rpc_server {
+  pd_rpc *rpc;
+  grpc_server *server;
+  pd_rpc_refuse_fn *refuse;
+  const pd_rpc_observer *observer;
+  pd_rpc_policy policy;
+  route *routes;
+  route unknown;
+  pd_rpc_tally open_calls;
+  pd_rpc_tally pending;  // all calls, posted ones included, and the shutdown
+  pd_rpc_event stopped;
+};
+
+typedef struct stream_step {
+  pd_rpc_event event;
+  pd_rpc_then_fn *then;
+  void *context;
+} stream_step;
+
+struct pd_rpc_call {
+  pd_rpc_server *server;
+  route *route;
+  grpc_completion_queue *queue;
+  pd_rpc_event arrived, closed, answered;
+  atomic_int refs;            // one until the answer is sent, and one for the handler or the close watch
+  atomic_bool close_claimed;  // whoever sets this asks gRPC for the close
+  int was_cancelled;
+  stream_step reading, writing;
+  bool sent_headers;
+  int64_t start;
+  size_t received_bytes, sent_bytes;
+
+  pd_ticket ticket;
+  bool uses_ticket, has_reserved;
+  size_t guessed_size, last_size;  // of the request that is being read, and of the one before
+  pd_rpc_event admitted;
+
+  grpc_call *call;
+  grpc_metadata_array metadata;
+  grpc_call_details details;
+  grpc_byte_buffer *request_buffer, *outgoing_buffer;
+  pd_reader request;
+  pd_arena request_arena, arena;
+  pd_cancel cancel;
+};
+
+// ---- server.c ----
+
+void pd_rpc_call_release(pd_rpc_call *call);
+void pd_rpc_call_start(pd_rpc_call *call, const grpc_op *ops, size_t count, pd_rpc_event *event);
+
+// ---- intake.c ----
+
+// Whether gRPC may read the first request before it hands the call over.
+bool pd_rpc_reads_on_arrival(const pd_rpc_server *server, const route *own);
+
+// The error for a call that has arrived and is not to be served, or NULL.
+PD_MUST_USE pd_status *pd_rpc_screen(pd_rpc_call *call);
+
+// Reads a request when there is room, and completes `reading.event`. Returns false if it has had to wait.
+bool pd_rpc_intake_read(pd_rpc_call *call);
+void pd_rpc_intake_note(pd_rpc_call *call);  // that read has ended
+
+// Ends a wait for room, for a call that has been cancelled.
+void pd_rpc_intake_cancel(pd_rpc_call *call);
