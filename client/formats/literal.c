@@ -15,6 +15,7 @@ typedef struct literal {
   pd_shape shape;  // a size is -1 until the first list on that axis has ended
   pd_writer elements;
   pd_writer lengths;  // of strings
+  char separator;     // ',' or ' ', once there has been one
 } literal;
 
 static void add_bytes(literal *own, const void *bytes, size_t size) {
@@ -86,6 +87,21 @@ static pd_status *parse_element(literal *own) {
   return NULL;
 }
 
+// NumPy prints arrays with spaces only. A mixture may be "[1 000, 2 000]", and in strings and complex numbers
+// a space can mean something else.
+static pd_status *parse_separator(literal *own) {
+  pd_scanner *scanner = &own->scanner;
+  size_t end_of_item = scanner->at;
+  int next = pd_scan_peek(scanner);
+  if (next == ']') return NULL;
+  bool spaces_separate = own->separator != ',' && scanner->at > end_of_item && next != PD_SCAN_END &&
+                         !pd_dtype_in(own->dtype, PD_SET(PD_STRING) | PD_COMPLEXES);
+  if (next == ',' && own->separator == ' ') return pd_scan_unexpected(scanner, "a space, as before, or ']'");
+  if (next != ',' && !spaces_separate) return pd_scan_unexpected(scanner, "',' or ']'");
+  own->separator = pd_scan_accept(scanner, ',') ? ',' : ' ';
+  return NULL;
+}
+
 // NOLINTNEXTLINE(misc-no-recursion): bounded by PD_MAX_RANK
 static pd_status *parse_axis(literal *own, int axis) {
   if (axis == own->shape.rank) return parse_element(own);
@@ -94,9 +110,7 @@ static pd_status *parse_axis(literal *own, int axis) {
   int64_t count = 0, *size = &own->shape.sizes[axis];
   for (; !pd_scan_accept(scanner, ']'); count++) {
     PD_TRY(parse_axis(own, axis + 1));
-    if (!pd_scan_accept(scanner, ',') && pd_scan_peek(scanner) != ']') {
-      return pd_scan_unexpected(scanner, "',' or ']'");
-    }
+    PD_TRY(parse_separator(own));
   }
   if (*size >= 0 && *size != count) {
     return pd_scan_error(scanner, "this list has a length of %" PRId64 ", and the one before it %" PRId64,
@@ -112,6 +126,9 @@ static pd_status *parse_literal(literal *own, pd_tensor **out_tensor) {
     pd_shape_add(&own->shape, -1);
   }
   PD_TRY(parse_axis(own, 0));
+  if (pd_scan_peek(&own->scanner) == ',')
+    return pd_scan_error(&own->scanner,
+                         "a list needs brackets, as in [1, 5], and a fraction a point, as in 1.5");
   if (pd_scan_peek(&own->scanner) != PD_SCAN_END) return pd_scan_unexpected(&own->scanner, "nothing more");
   PD_TRY(pd_writer_check(&own->lengths));
   PD_TRY(pd_writer_check(&own->elements));

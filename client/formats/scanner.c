@@ -28,6 +28,8 @@ int pd_scan_peek(pd_scanner *scanner) {
       while (!ends_line(byte_at(scanner, scanner->at))) scanner->at++;
     } else if (isspace(c)) {
       scanner->at++;
+    } else if (c == 0xC2 && byte_at(scanner, scanner->at + 1) == 0xA0) {
+      scanner->at += 2;  // a no-break space, as text copied from a web page has
     } else {
       scanner->token = scanner->at;
       return c;

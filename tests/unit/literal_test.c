@@ -27,6 +27,7 @@ TEST(numbers_take_the_given_type) {
   check("255", PD_QUINT8, PD_SCALAR, &(uint8_t){255});
   check("[true, False, 1]", PD_BOOL, PD_DIMS(3), (bool[]){true, false, true});
   check("[1, -2j, 1e+1-5e-1j]", PD_COMPLEX64, PD_DIMS(3), (float[]){1, 0, 0, -2, 10, -0.5F});
+  check("[[ 1. -2.]\n [ 3.\u00A0 4.]]", PD_FLOAT32, PD_DIMS(2, 2), (float[]){1, -2, 3, 4});
   check("[[], []]", PD_INT32, PD_DIMS(2, 0), "");
 }
 
@@ -49,14 +50,17 @@ TEST(nothing_is_guessed_or_wrapped) {
       {"-1", PD_UINT64, "from 0 to"},
       {"1e39", PD_FLOAT32, "too large for float32"},
       {"70000", PD_FLOAT16, "too large for float16"},
-      {"1,5", PD_FLOAT32, "expected nothing more, found ','"},
+      {"1,5", PD_FLOAT32, "a list needs brackets"},
+      {"1 5", PD_FLOAT32, "expected nothing more"},
       {"", PD_FLOAT32, "expected a number, found the end"},
       {"j", PD_COMPLEX64, "expected a number"},
       {"yes", PD_BOOL, "true or false"},
       {"[[1, 2], [3]]", PD_INT32, "column 12: this list has a length of 1, and the one before it 2"},
       {"[[1], 2]", PD_INT32, "expected '['"},
       {"[1, [2]]", PD_INT32, "found '['"},
-      {"[1 2]", PD_INT32, "expected ',' or ']'"},
+      {"[1, 2 000]", PD_INT32, "expected ',' or ']'"},
+      {"[1 000, 2]", PD_INT32, "expected a space, as before"},
+      {"[1. +2.j]", PD_COMPLEX64, "expected ',' or ']'"},
       {"[a]", PD_STRING, "a string in quotes"},
       {"[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[[", PD_INT32, "more than 32 deep"},
       {"1", PD_RESOURCE, "resource has no literals"},
