@@ -5,7 +5,9 @@
 static pd_status *connect_by(pd_path path, const char *target, const pd_bench_options *options,
                              void **out_connection) {
   return pd_connect(target,
-                    &(pd_client_options){.path = path, .connect_timeout_ms = options->connect_timeout_ms},
+                    &(pd_client_options){.path = path,
+                                         .connect_timeout_ms = options->connect_timeout_ms,
+                                         .tls = pd_tls_flags_get(&options->tls)},
                     (pd_client **)out_connection);
 }
 

@@ -38,6 +38,7 @@ static const pd_flag table[] = {
      "run its nodes on CPU:0, as --via worker always does"},
     {"connect-timeout", "S", PD_FLAG_SECONDS, FIELD(connect_timeout_ms),
      "how long to wait for a target (default: 5)"},
+    PD_TLS_FLAGS(offsetof(pd_bench_options, tls), 0),
     {"json", "", PD_FLAG_SWITCH, FIELD(json), "print one JSON object"},
     {"version", "", PD_FLAG_SWITCH, FIELD(version), "print the version"},
     {"help", "", PD_FLAG_SWITCH, FIELD(help), "print this text"},
@@ -93,7 +94,7 @@ pd_status *pd_bench_options_parse(int count, char *const *arguments, pd_arena *a
   if (options->warmup_seconds < 0) options->warmup_seconds = PD_MIN((double)options->duration_ms / 5000, 1);
   PD_REQUIRE(options->connections * options->in_flight <= MAX_CALLS_IN_FLIGHT,
              "--connections times --in-flight can be at most %d", MAX_CALLS_IN_FLIGHT);
-  return NULL;
+  return pd_tls_flags_check(&options->tls);
 }
 
 void pd_bench_options_print_help(FILE *stream) {

@@ -1,7 +1,7 @@
 // paramd-bench's command line.
 #pragma once
 
-#include "client/formats/flags.h"
+#include "client/formats/tls_flags.h"
 
 // Texts are borrowed from the arguments, or live in the arena.
 typedef struct pd_bench_options {
@@ -20,6 +20,7 @@ typedef struct pd_bench_options {
   pd_words feeds, fetches, target_nodes, init_nodes;
   bool clear_devices;
 
+  pd_tls_flags tls;
   bool json, help, version;
 } pd_bench_options;
 

@@ -123,7 +123,10 @@ static pd_status *connect_to_task(const char *target, const pd_bench_options *op
     return pd_out_of_memory();
   }
   pd_cancel_init(&own->closing);
-  pd_status *status = pd_rpc_channel_new(rpc, target, &own->channel);
+  pd_tls *tls;
+  pd_status *status = pd_tls_load_options(pd_tls_flags_get(&options->tls), &tls);
+  if (!status) status = pd_rpc_channel_new_with(rpc, target, tls, &own->channel);
+  pd_tls_free(tls);
   if (!status) status = open_session(own, options->connect_timeout_ms * PD_MILLISECOND);
   if (status) disconnect(own);
   *out_connection = status ? NULL : own;

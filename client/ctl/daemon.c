@@ -25,7 +25,10 @@ static pd_status *connect_to_daemon(pd_ctl *ctl) {
   size_t path = 0;
   while (path < PD_COUNT_OF(path_names) && strcmp(options->path, path_names[path]) != 0) path++;
   PD_REQUIRE(path < PD_COUNT_OF(path_names), "--path must be auto, star or grpc, not '%s'", options->path);
-  pd_client_options wanted = {.path = (pd_path)path, .connect_timeout_ms = options->connect_timeout_ms};
+  PD_TRY(pd_tls_flags_check(&options->tls));
+  pd_client_options wanted = {.path = (pd_path)path,
+                              .connect_timeout_ms = options->connect_timeout_ms,
+                              .tls = pd_tls_flags_get(&options->tls)};
   return pd_ctl_from_daemon(ctl, pd_connect(PD_ADDRESS_TEXT(&address), &wanted, &ctl->client));
 }
 

@@ -32,6 +32,7 @@ static const pd_flag table[] = {
      "how to reach it (default: auto, which prefers star)"},
     {"connect-timeout", "SECONDS", PD_FLAG_SECONDS, FIELD(connect_timeout_ms), PD_FLAGS_DAEMON,
      "how long to wait for it (default: 3)"},
+    PD_TLS_FLAGS(FIELD(tls), PD_FLAGS_DAEMON),
     {"json", "", PD_FLAG_SWITCH, FIELD(json), 0, "print one JSON object, also for an error"},
     {"help", "", PD_FLAG_SWITCH, FIELD(help), 0, "print this text"},
     {NULL},

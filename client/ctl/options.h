@@ -1,7 +1,7 @@
 // paramctl's command line.
 #pragma once
 
-#include "client/formats/flags.h"
+#include "client/formats/tls_flags.h"
 
 // A command takes the flags of some of these groups, besides --json and --help.
 typedef enum pd_flag_group {
@@ -21,6 +21,7 @@ typedef struct pd_ctl_options {
   pd_words feeds, fetches, target_nodes;
   int64_t connect_timeout_ms, timeout_ms;
   pd_optional_number step_id, graph_count;
+  pd_tls_flags tls;
   bool json, help, clear_devices, markdown, full;
 } pd_ctl_options;
 

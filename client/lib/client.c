@@ -189,13 +189,16 @@ void pd_client_submit(pd_client *client, pd_call *call) {
 
 // ---- Life ----
 
+pd_status *pd_tls_load_options(const pd_tls_options *options, pd_tls **out_tls) {
+  *out_tls = NULL;
+  if (!options) return NULL;
+  pd_tls_files files = {options->cert_file, options->key_file, options->ca_file, options->server_name};
+  return pd_tls_load(&files, PD_TLS_CLIENT, out_tls);
+}
+
 pd_status *pd_connect(const char *target, const pd_client_options *options, pd_client **out_client) {
-  const pd_tls_options *given = options ? options->tls : NULL;
-  pd_tls *tls = NULL;
-  if (given) {
-    pd_tls_files files = {given->cert_file, given->key_file, given->ca_file, given->server_name};
-    PD_TRY(pd_tls_load(&files, PD_TLS_CLIENT, &tls));
-  }
+  pd_tls *tls;
+  PD_TRY(pd_tls_load_options(options ? options->tls : NULL, &tls));
   pd_status *status = pd_connect_with(target, options, tls, out_client);
   if (status) {
     pd_tls_free(tls);

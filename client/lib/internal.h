@@ -10,6 +10,9 @@
 #define PD_OWN_SOURCE
 #include "client/lib/paramd.h"
 
+// Gives NULL for NULL.
+PD_MUST_USE pd_status *pd_tls_load_options(const pd_tls_options *options, pd_tls **out_tls);
+
 // pd_connect with certificates that are already loaded, and outlive the client. `options->tls` is not used.
 PD_MUST_USE pd_status *pd_connect_with(const char *target, const pd_client_options *options,
                                        const pd_tls *tls, pd_client **out_client);

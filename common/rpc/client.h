@@ -11,7 +11,7 @@ typedef struct pd_rpc_channel pd_rpc_channel;
 // Resolves and connects only when first used, ignores proxy variables, and reconnects within a second.
 PD_MUST_USE pd_status *pd_rpc_channel_new(pd_rpc *rpc, const char *address, pd_rpc_channel **out_channel);
 
-// The same, with a TLS of its own, or none.
+// The same, with a TLS of its own, which it copies, or with none.
 PD_MUST_USE pd_status *pd_rpc_channel_new_with(pd_rpc *rpc, const char *address, const pd_tls *tls,
                                                pd_rpc_channel **out_channel);
 
