@@ -75,4 +75,4 @@ $(BUILD)/bin/%:
 	@$(LINK) $^ $(LIBRARIES) -o $@
 
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)
-include $(sort $(shell find $(wildcard server client examples tests) -name '*.mk'))
+include $(sort $(shell find $(wildcard server client deploy examples tests) -name '*.mk'))
