@@ -8,18 +8,22 @@
 
 // Memory also comes free without a ticket being returned, so a line is looked at this often.
 #define POLL_INTERVAL (10 * PD_MILLISECOND)
-#define PATIENCE (100 * PD_MILLISECOND)
+// How long the line may stand still before tickets lapse: those of running calls, those whose bytes are on
+// the network, and all of them even while the pool is busy.
+#define RUNNING_PATIENCE (100 * PD_MILLISECOND)
+#define TRANSIT_PATIENCE (3 * PD_SECOND)
 #define LONGEST_PATIENCE (10 * PD_SECOND)
 #define WORTH_LOGGING PD_SECOND
+enum { MOST_TO_LAPSE = 16 };  // at a time, within that
 
 static struct {
   pthread_mutex_t mutex;
-  pd_list active;                      // least recently used first
+  pd_list running, in_transit;         // the admitted, oldest first
   pd_list urgent, holders, newcomers;  // the line
   size_t held[2];                      // by all of these, by `is_urgent`
   int64_t round;
-  size_t lapse_count;  // doubles for as long as lapsing does not move the line
-  int64_t formed, moved;
+  size_t lapse_count;     // doubles for as long as no room is returned
+  int64_t formed, moved;  // the line
   uint64_t delayed;
 
   pd_pool *pool;  // NULL unless the thread is to run
@@ -65,21 +69,25 @@ static size_t line_length_locked(void) {
   return gate.urgent.count + gate.holders.count + gate.newcomers.count;
 }
 
+static bool is_admitted(const pd_ticket *ticket) {
+  return ticket->list == &gate.running || ticket->list == &gate.in_transit;
+}
+
 static bool may_enter_locked(const pd_ticket *ticket, size_t size) {
-  if (gate.active.count == (ticket->list == &gate.active)) return true;
+  if (gate.running.count + gate.in_transit.count == is_admitted(ticket)) return true;
   size_t budget = pd_memory_budget(), live = pd_live_bytes(), held = gate.held[ticket->is_urgent];
   if (live < budget && held + size <= (budget - live) / 2) return true;
   return ticket->is_urgent && !held && !(gate.pool && pd_pool_has_backlog(gate.pool));
 }
 
-static void enter_locked(pd_ticket *ticket, size_t size) {
+static void enter_locked(pd_ticket *ticket, size_t size, pd_list *list) {
   hold_locked(ticket, ticket->held + size);
-  place_locked(ticket, &gate.active);
+  place_locked(ticket, list);
 }
 
 static void move_line_and_unlock(void) {
   for (pd_ticket *first; (first = first_in_line_locked()) && may_enter_locked(first, first->wanted);) {
-    enter_locked(first, first->wanted);
+    enter_locked(first, first->wanted, &gate.in_transit);
     gate.moved = pd_now();
     pd_admitted_fn *admitted = first->admitted;
     pthread_mutex_unlock(&gate.mutex);
@@ -96,7 +104,7 @@ bool pd_ticket_ask(pd_ticket *ticket, size_t size, pd_admitted_fn *admitted) {
   bool has_line = first_in_line_locked() != NULL;
   bool goes_first = !has_line || (!gate.urgent.first && (ticket->held || ticket->is_urgent));
   if (goes_first && may_enter_locked(ticket, size)) {
-    enter_locked(ticket, size);
+    enter_locked(ticket, size, &gate.in_transit);
     pthread_mutex_unlock(&gate.mutex);
     return true;
   }
@@ -114,16 +122,16 @@ bool pd_ticket_ask(pd_ticket *ticket, size_t size, pd_admitted_fn *admitted) {
 
 bool pd_ticket_withdraw(pd_ticket *ticket) {
   pthread_mutex_lock(&gate.mutex);
-  bool was_waiting = ticket->list && ticket->list != &gate.active;
-  if (was_waiting) place_locked(ticket, &gate.active);
+  bool was_waiting = ticket->list && !is_admitted(ticket);
+  if (was_waiting) place_locked(ticket, &gate.running);
   pthread_mutex_unlock(&gate.mutex);
   return was_waiting;
 }
 
-void pd_ticket_correct(pd_ticket *ticket, size_t guessed, size_t actual) {
+void pd_ticket_settle(pd_ticket *ticket, size_t asked, size_t actual) {
   pthread_mutex_lock(&gate.mutex);
-  hold_locked(ticket, ticket->held - PD_MIN(guessed, ticket->held));
-  enter_locked(ticket, actual);
+  hold_locked(ticket, ticket->held - PD_MIN(asked, ticket->held));
+  enter_locked(ticket, actual, &gate.running);
   move_line_and_unlock();
 }
 
@@ -131,7 +139,13 @@ void pd_ticket_move(pd_ticket *from, pd_ticket *to, size_t size) {
   pthread_mutex_lock(&gate.mutex);
   hold_locked(from, from->held - PD_MIN(size, from->held));
   if (!from->held) place_locked(from, NULL);
-  enter_locked(to, size);
+  enter_locked(to, size, &gate.running);
+  pthread_mutex_unlock(&gate.mutex);
+}
+
+void pd_ticket_depart(pd_ticket *ticket) {
+  pthread_mutex_lock(&gate.mutex);
+  place_locked(ticket, &gate.in_transit);
   pthread_mutex_unlock(&gate.mutex);
 }
 
@@ -145,16 +159,21 @@ void pd_ticket_return(pd_ticket *ticket) {
 
 // ---- A line that stands still ----
 
-// The memory that a lapsed ticket's call has is still counted by the allocator.
-static void lapse_locked(bool all) {
-  size_t left = all ? SIZE_MAX : gate.lapse_count;
-  gate.round += all;
-  for (pd_ticket *oldest; left && (oldest = ticket_of(gate.active.first)) && oldest->round < gate.round;) {
-    left -= oldest->held >= PD_BLOCK_MIN_SIZE;
+// Up to `count` tickets that hold much, and those before them. The allocator still counts their memory.
+static void lapse_locked(pd_list *list, size_t count) {
+  for (pd_ticket *oldest; count && (oldest = ticket_of(list->first)) && oldest->round < gate.round;) {
+    count -= oldest->held >= PD_BLOCK_MIN_SIZE;
     hold_locked(oldest, 0);
     place_locked(oldest, NULL);
   }
-  if (!left) gate.lapse_count = PD_MIN(2 * gate.lapse_count, gate.active.count + 1);
+}
+
+static void lapse_some_locked(int64_t standstill) {
+  bool all = standstill >= LONGEST_PATIENCE;
+  gate.round += all;
+  lapse_locked(&gate.running, all ? SIZE_MAX : gate.lapse_count);
+  if (standstill >= TRANSIT_PATIENCE) lapse_locked(&gate.in_transit, all ? SIZE_MAX : gate.lapse_count);
+  gate.lapse_count = PD_MIN(2 * gate.lapse_count, MOST_TO_LAPSE);
   gate.round++;
 }
 
@@ -177,9 +196,9 @@ static void *watch_line(PD_UNUSED void *unused) {
     }
     int64_t now = pd_now();
     if (pd_pool_has_backlog(gate.pool)) last_busy = now;
-    bool overdue = now - gate.moved >= LONGEST_PATIENCE;
-    if (overdue || now - PD_MAX(PD_MAX(gate.moved, last_lapse), last_busy) >= PATIENCE) {
-      lapse_locked(overdue);
+    int64_t quiet = now - PD_MAX(PD_MAX(gate.moved, last_lapse), last_busy);
+    if (quiet >= RUNNING_PATIENCE || now - gate.moved >= LONGEST_PATIENCE) {
+      lapse_some_locked(now - gate.moved);
       last_lapse = now;
     }
     report_locked(now);

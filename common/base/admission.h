@@ -7,7 +7,8 @@
 //
 // Admission only delays. When nobody else could free memory, the first in line goes ahead, and the allocator
 // refuses it if it does not fit. The calls that hold room may themselves be waiting, for a peer or for a call
-// that is in line, so when the line stands still the oldest tickets lapse.
+// that is in line, so when the line stands still the oldest tickets lapse. A ticket whose bytes are on the
+// network lapses much later, since a slow link is the likelier cause.
 #pragma once
 
 #include "common/base/pool.h"
@@ -22,7 +23,7 @@ struct pd_ticket {
   pd_link link;
   pd_list *list;
   size_t held, wanted;
-  int64_t round;  // of lapsing, when it was last used
+  int64_t round;  // of lapsing, when it was placed in the list
   pd_admitted_fn *admitted;
   // The owner's to set, before use: the bytes are what a running step waits for. Such tickets go first, and
   // are counted apart, so that the steps' own tickets cannot keep them out.
@@ -37,17 +38,25 @@ typedef struct pd_size_guess {
 size_t pd_size_guess_get(const pd_size_guess *guess);  // about the largest of the recent ones
 void pd_size_guess_note(pd_size_guess *guess, size_t size);
 
-// Asks for `size` more bytes. Returns true if the ticket has them now. Otherwise `admitted` is called once,
-// unless the wait is withdrawn, and perhaps before this returns.
+// Asks for `size` more bytes, which are about to be read. Returns true if the ticket has them now. Otherwise
+// `admitted` is called once, unless the wait is withdrawn, and perhaps before this returns.
 PD_MUST_USE bool pd_ticket_ask(pd_ticket *ticket, size_t size, pd_admitted_fn *admitted);
 
 // Returns whether it was waiting. If so `admitted` will not be called.
 PD_MUST_USE bool pd_ticket_withdraw(pd_ticket *ticket);
 
-// None of these is for a ticket that waits.
-void pd_ticket_correct(pd_ticket *ticket, size_t guessed, size_t actual);  // once a size is known
-void pd_ticket_move(pd_ticket *from, pd_ticket *to, size_t size);          // to a ticket not yet in use
-void pd_ticket_return(pd_ticket *ticket);                                  // it can then be used again
+// None of the next four is for a ticket that waits.
+
+// The read is over, and `actual` bytes take the place of those that were asked for.
+void pd_ticket_settle(pd_ticket *ticket, size_t asked, size_t actual);
+
+// The same for a part of the bytes, which go to a ticket that is not yet in use.
+void pd_ticket_move(pd_ticket *from, pd_ticket *to, size_t size);
+
+// A reply is being written, and will free memory. The ticket need not be in use.
+void pd_ticket_depart(pd_ticket *ticket);
+
+void pd_ticket_return(pd_ticket *ticket);  // it can then be used again
 
 // Starts the thread that moves a line which stands still. While `pool` has tasks queued, memory is expected
 // to come free, and tickets lapse much later.

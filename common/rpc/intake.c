@@ -8,7 +8,7 @@
 #include "common/base/text.h"
 #include "common/rpc/server_state.h"
 
-#define LARGE_REQUEST (64 * PD_KIB)
+#define LARGE_MESSAGE (64 * PD_KIB)
 
 // ---- Who ----
 
@@ -63,6 +63,8 @@ void pd_rpc_intake_cancel(pd_rpc_call *call) {
 
 static void post_read(pd_rpc_event *admitted, PD_UNUSED bool ok) {
   pd_rpc_call *call = PD_CONTAINER_OF(admitted, pd_rpc_call, admitted);
+  // Nothing may come for a long time, so its room must be quick to lapse.
+  if (call->guessed_size && call->route->traffic == PD_RPC_SESSION) pd_ticket_settle(&call->ticket, 0, 0);
   grpc_op op = {.op = GRPC_OP_RECV_MESSAGE, .data.recv_message.recv_message = &call->request_buffer};
   pd_rpc_call_start(call, &op, 1, &call->reading.event);
 }
@@ -70,7 +72,7 @@ static void post_read(pd_rpc_event *admitted, PD_UNUSED bool ok) {
 static size_t guess_size(const pd_rpc_call *call) {
   if (call->has_reserved) return 0;
   if (call->route->traffic == PD_RPC_BULK) return pd_size_guess_get(&call->route->request_size);
-  return call->route->traffic == PD_RPC_SESSION && call->last_size >= LARGE_REQUEST ? call->last_size : 0;
+  return call->route->traffic == PD_RPC_SESSION && call->last_size >= LARGE_MESSAGE ? call->last_size : 0;
 }
 
 bool pd_rpc_intake_read(pd_rpc_call *call) {
@@ -78,6 +80,7 @@ bool pd_rpc_intake_read(pd_rpc_call *call) {
     pd_ticket_return(&call->ticket);
     call->uses_ticket = false;
   }
+  call->is_reading = true;
   call->guessed_size = guess_size(call);
   bool is_admitted = !call->guessed_size || ask(call, call->guessed_size, post_read);
   if (is_admitted) post_read(&call->admitted, true);
@@ -85,12 +88,19 @@ bool pd_rpc_intake_read(pd_rpc_call *call) {
 }
 
 void pd_rpc_intake_note(pd_rpc_call *call) {
+  call->is_reading = false;
   call->last_size = call->request_buffer ? grpc_byte_buffer_length(call->request_buffer) : 0;
   if (!call->guessed_size) return;
   pd_size_guess_note(&call->route->request_size, call->last_size);
   // A small request can ask for much, so while memory is short it keeps its room.
-  if (call->last_size > call->guessed_size || !pd_memory_is_short())
-    pd_ticket_correct(&call->ticket, call->guessed_size, call->last_size);
+  bool keeps_room = call->last_size < LARGE_MESSAGE && pd_memory_is_short();
+  pd_ticket_settle(&call->ticket, call->guessed_size, keeps_room ? call->guessed_size : call->last_size);
+}
+
+void pd_rpc_intake_note_reply(pd_rpc_call *call) {
+  if (call->is_reading || grpc_byte_buffer_length(call->outgoing_buffer) < LARGE_MESSAGE) return;
+  call->uses_ticket = true;
+  pd_ticket_depart(&call->ticket);
 }
 
 static void on_reserved(pd_rpc_event *admitted, PD_UNUSED bool ok) {
@@ -99,7 +109,7 @@ static void on_reserved(pd_rpc_event *admitted, PD_UNUSED bool ok) {
 }
 
 bool pd_rpc_reserve(pd_rpc_call *call, size_t size, pd_rpc_then_fn *then, void *context) {
-  if (size < LARGE_REQUEST) return true;
+  if (size < LARGE_MESSAGE) return true;
   call->has_reserved = true;
   call->reading.then = then;
   call->reading.context = context;

@@ -93,6 +93,8 @@ grpc_channel_args pd_rpc_args(const pd_rpc_setting *own, size_t count, grpc_arg 
       // A fixed window and large frames move tensors for less CPU than probing the link does.
       {GRPC_ARG_HTTP2_BDP_PROBE, 0},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, unread_window()},
+      // Each connection keeps a read buffer, which grows to this.
+      {GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, PD_MIN(2 * unread_window(), 4 << 20)},
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
   };
   size_t total = PD_COUNT_OF(common) + count;

@@ -9,10 +9,17 @@ enum { POSTED_CALLS = 4 };
 
 // ---- Calls ----
 
+static void free_request(pd_rpc_call *call) {
+  if (call->request_buffer) grpc_byte_buffer_destroy(call->request_buffer);
+  call->request_buffer = NULL;
+  call->request = (pd_reader){0};
+  pd_arena_clear(&call->request_arena);
+}
+
 void pd_rpc_call_release(pd_rpc_call *call) {
   if (atomic_fetch_sub(&call->refs, 1) != 1) return;
   pd_rpc_server *server = call->server;
-  pd_rpc_drop_request(call);
+  free_request(call);
   if (call->uses_ticket) pd_ticket_return(&call->ticket);
   if (call->call) {
     grpc_call_unref(call->call);
@@ -71,9 +78,10 @@ static size_t add_send_ops(pd_rpc_call *call, grpc_op *ops) {
   if (!call->sent_headers) ops[count++] = (grpc_op){.op = GRPC_OP_SEND_INITIAL_METADATA};
   call->sent_headers = true;
   count_bytes(call, call->outgoing_buffer, false);
-  if (call->outgoing_buffer)
-    ops[count++] =
-        (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->outgoing_buffer};
+  if (!call->outgoing_buffer) return count;
+  pd_rpc_intake_note_reply(call);
+  ops[count++] =
+      (grpc_op){.op = GRPC_OP_SEND_MESSAGE, .data.send_message.send_message = call->outgoing_buffer};
   return count;
 }
 
@@ -122,7 +130,7 @@ static void on_read(pd_rpc_event *event, PD_UNUSED bool ok) {
 }
 
 void pd_rpc_read(pd_rpc_call *call, pd_rpc_then_fn *then, void *context) {
-  pd_rpc_drop_request(call);
+  free_request(call);
   call->reading = (stream_step){{on_read}, then, context};
   pd_rpc_intake_read(call);
 }
@@ -219,7 +227,7 @@ static void refuse_and_repost(pd_rpc_call *call) {
   pd_rpc_server *server = call->server;
   grpc_call_cancel_with_status(call->call, GRPC_STATUS_RESOURCE_EXHAUSTED, "out of memory", NULL);
   grpc_call_unref(call->call);
-  pd_rpc_drop_request(call);
+  free_request(call);
   grpc_metadata_array_destroy(&call->metadata);
   if (!call->route->method) grpc_call_details_destroy(&call->details);
   post(call, server, call->route, call->queue);
@@ -249,10 +257,8 @@ pd_reader pd_rpc_request(const pd_rpc_call *call) {
 }
 
 void pd_rpc_drop_request(pd_rpc_call *call) {
-  if (call->request_buffer) grpc_byte_buffer_destroy(call->request_buffer);
-  call->request_buffer = NULL;
-  call->request = (pd_reader){0};
-  pd_arena_clear(&call->request_arena);
+  free_request(call);
+  if (call->has_reserved) pd_ticket_settle(&call->ticket, 0, 0);
 }
 
 pd_arena *pd_rpc_arena(pd_rpc_call *call) {

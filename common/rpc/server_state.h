@@ -48,7 +48,8 @@ struct pd_rpc_call {
   size_t received_bytes, sent_bytes;
 
   pd_ticket ticket;
-  bool uses_ticket, has_reserved;
+  atomic_bool uses_ticket, is_reading;  // a stream may write while it reads
+  bool has_reserved;
   size_t guessed_size, last_size;  // of the request that is being read, and of the one before
   pd_rpc_event admitted;
 
@@ -77,6 +78,9 @@ PD_MUST_USE pd_status *pd_rpc_screen(pd_rpc_call *call);
 // Reads a request when there is room, and completes `reading.event`. Returns false if it has had to wait.
 bool pd_rpc_intake_read(pd_rpc_call *call);
 void pd_rpc_intake_note(pd_rpc_call *call);  // that read has ended
+
+// `outgoing_buffer` is about to be sent.
+void pd_rpc_intake_note_reply(pd_rpc_call *call);
 
 // Ends a wait for room, for a call that has been cancelled.
 void pd_rpc_intake_cancel(pd_rpc_call *call);

@@ -56,7 +56,7 @@ static void note_backlog_locked(pd_star_connection *connection, bool has_backlog
   if (has_backlog == connection->has_backlog || !connection->options.pushes_back) return;
   connection->has_backlog = has_backlog;
   if (has_backlog) {
-    pd_ticket_correct(&connection->backlog, 0, 0);
+    pd_ticket_depart(&connection->backlog);
   } else {
     pd_ticket_return(&connection->backlog);
   }
