@@ -22,6 +22,14 @@ const pd_setting pd_setting_table[] = {
     {"step-timeout", "TIME", DURATION(step_timeout, PD_MILLISECOND),
      "for all subgraphs of a paramd.v1 step to arrive", .fallback = "60s"},
 
+    HEADING("Durable state"),
+    {"state-dir", "DIR", PATH(state_dir), "keep snapshots here, and load the newest at the start"},
+    {"snapshot-interval", "TIME", DURATION(snapshot_interval, 0), "between snapshots", .fallback = "5min"},
+    {"snapshot-keep", "N", NUMBER(snapshot_keep, 1, 100000), "how many snapshots to keep", .fallback = "3"},
+    {"restore-from", "DIR,...", TEXT(restore_from),
+     "start from other daemons' state, if --state-dir has none"},
+    {"reshard", "I/N", TEXT(reshard), "with --restore-from: take shard I of N of their embedding tables"},
+
     HEADING("Stopping"),
     {"drain-timeout", "TIME", DURATION(drain_timeout, 0), "for steps under way to finish after SIGTERM",
      .fallback = "3s"},

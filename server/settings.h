@@ -19,6 +19,10 @@ typedef struct pd_settings {
   const char *allow, *file_root;
   const char *tls_cert, *tls_key, *tls_client_ca, *tls_ca, *tls_server_name;
 
+  const char *state_dir, *restore_from, *reshard;
+  int64_t snapshot_interval;
+  int snapshot_keep;
+
   const char *config;
   bool check_config, help, version;
 

@@ -1,7 +1,5 @@
 #include "server/kernels/file_access.h"
 
-#include <signal.h>
-
 #include "common/base/alloc.h"
 #include "common/base/text.h"
 #include "server/runtime/executor.h"
@@ -14,16 +12,7 @@ typedef struct file_task {
   pd_compute_fn *compute;
 } file_task;
 
-// A write past the limit on file sizes then fails, instead of ending the process.
-static void block_file_size_signal(void) {
-  sigset_t signals;
-  sigemptyset(&signals);
-  sigaddset(&signals, SIGXFSZ);
-  pthread_sigmask(SIG_BLOCK, &signals, NULL);
-}
-
 static void run_file_task(pd_task *task) {
-  block_file_size_signal();
   file_task own = *PD_CONTAINER_OF(task, file_task, task);
   pd_free(PD_CONTAINER_OF(task, file_task, task));
   pd_status *failure = pd_status_retain(pd_cancel_reason(&own.context->step->cancel));

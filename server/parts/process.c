@@ -11,6 +11,7 @@ enum { TICKS_BETWEEN_TRIMS = 5 };
 
 static pd_status *start(PD_UNUSED pd_daemon *daemon) {
   signal(SIGPIPE, SIG_IGN);
+  signal(SIGXFSZ, SIG_IGN);  // a write past the limit on file sizes fails instead
   pd_flush_denormals();
   // After one EMFILE gRPC never accepts a connection again.
   struct rlimit files;

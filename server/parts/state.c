@@ -1,0 +1,49 @@
+// Durable state. It is loaded before any port opens, and saved for the last time once nothing runs.
+#include "server/daemon.h"
+#include "server/runtime/runtime.h"
+#include "server/service/native/durable.h"
+#include "server/service/native/service.h"
+
+// ---- Loading, and the last snapshot ----
+
+static pd_status *check(const pd_daemon *daemon) {
+  const pd_settings *settings = &daemon->settings;
+  pd_restore_spec restore;
+  PD_TRY(pd_restore_spec_parse(settings->restore_from, settings->reshard, &restore));
+  return restore.sources && settings->state_dir ? pd_restore_check_apart(&restore, settings->state_dir)
+                                                : NULL;
+}
+
+static pd_status *load(pd_daemon *daemon) {
+  const pd_settings *settings = &daemon->settings;
+  const pd_runtime *runtime = daemon->runtime;
+  pd_snapshot_options options = {
+      .owner = {runtime->store, runtime->job, runtime->task, runtime->device_count, runtime->file_pool},
+      .state_dir = settings->state_dir,
+      .interval = settings->snapshot_interval,
+      .keep = settings->snapshot_keep,
+      .stopping = &daemon->stopping};
+  PD_TRY(pd_restore_spec_parse(settings->restore_from, settings->reshard, &options.restore));
+  if (options.state_dir) return pd_snapshots_open(&options, &daemon->snapshots);
+  return options.restore.sources ? pd_restore(&options.owner, &options.restore) : NULL;
+}
+
+static pd_status *save(pd_daemon *daemon) {
+  pd_status *status = daemon->snapshots && daemon->ready ? pd_snapshots_finish(daemon->snapshots) : NULL;
+  pd_snapshots_free(daemon->snapshots);
+  return status;
+}
+
+const pd_part pd_state_part = {.check = check, .start = load, .stop = save};
+
+// ---- Snapshots while it serves ----
+
+static pd_status *start_snapshots(pd_daemon *daemon) {
+  pd_native_graphs *graphs = &daemon->native->native.graphs;
+  graphs->keeps_sources = daemon->snapshots != NULL;
+  PD_TRY(pd_register_loaded_graphs(graphs));
+  PD_TRY(pd_add_snapshot_call(daemon->server, daemon->snapshots));
+  return daemon->snapshots ? pd_snapshots_start(daemon->snapshots) : NULL;
+}
+
+const pd_part pd_snapshots_part = {.start = start_snapshots};
