@@ -4,11 +4,11 @@ export ASAN_OPTIONS := detect_leaks=1:allocator_may_return_null=1
 export UBSAN_OPTIONS := print_stacktrace=1
 export TSAN_OPTIONS := halt_on_error=1:allocator_may_return_null=1
 
-.PHONY: test test-unit test-interop test-programs test-asan test-tsan bench bench-scale lint lint-tools format
+.PHONY: test test-unit test-interop test-programs test-slow test-asan test-tsan bench bench-scale lint lint-tools format
 
 test: ## run the unit and interop tests, installing what they need
 	@$(MAKE) test-programs
-	@$(MAKE) test-unit
+	@$(MAKE) test-unit test-lib
 	@$(MAKE) test-interop
 
 test-programs: all $(BUILD)/bin/unit-tests $(BUILD)/bin/list-ops
@@ -20,6 +20,9 @@ test-unit: $(BUILD)/bin/unit-tests ## run the Check suites; CK_RUN_SUITE=NAME pi
 
 test-interop: test-programs ## run the pytest suites against real TensorFlow; ARGS goes to pytest
 	PARAMD_BUILD=$(BUILD) tests/run-pytest $(ARGS)
+
+test-slow: test-programs ## run the tests that are too long or too large for CI; ARGS goes to pytest
+	tests/run-pytest tests/slow $(ARGS)
 
 test-asan: ## run both under ASan and UBSan
 	@$(MAKE) MODE=asan test

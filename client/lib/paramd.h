@@ -2,15 +2,12 @@
 //
 // Connect, register a graph with its feeds and fetches, and run it as often as you like.
 //
-// Errors    A function that can fail returns a status, which is NULL on success and is otherwise yours to
-// release. Threads   Clients, subgraphs and calls may be used from any number of threads; a builder from one
-// at a time.
-//           Callbacks run on the library's threads. They may start calls, but must not block.
-// Restarts  A client reconnects by itself, and registers its graphs again when the daemon has lost them. It
-// never
-//           repeats a call that may have been applied: such a call fails with PD_UNAVAILABLE, and you decide.
-// Options   Zero an options struct and set what you need, or pass NULL. `reserved` keeps room for later
-// fields.
+// - Errors. A function that can fail returns a status. It is NULL on success, and otherwise yours to release.
+// - Threads. Clients, subgraphs and calls may be used from any number of threads; a builder from one at a
+//   time. Callbacks run on the library's threads. They may start calls, but must not block.
+// - Restarts. A client reconnects by itself, and registers its graphs again when the daemon has lost them.
+//   It never repeats a call that may have been applied: that fails with PD_UNAVAILABLE, and you decide.
+// - Options. Zero a struct and set what you need, or pass NULL. `reserved` keeps room for later fields.
 #ifndef PARAMD_H
 #define PARAMD_H
 

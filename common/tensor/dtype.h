@@ -68,7 +68,7 @@ static inline size_t pd_dtype_size(pd_dtype dtype) {
 }
 
 // Takes any number.
-const char *pd_dtype_name(int64_t dtype);
+PD_EXPORT const char *pd_dtype_name(int64_t dtype);
 
 // PD_DTYPE_INVALID if there is no such name.
 pd_dtype pd_dtype_from_name(pd_bytes name);
