@@ -5,7 +5,7 @@ import json
 
 import numpy as np
 import tensorflow.compat.v1 as tf
-from graph_jobs import Cluster, plain
+from job_support import Cluster, plain
 
 INPUTS = np.linspace(-1, 1, 15, dtype=np.float32).reshape(5, 3)
 
