@@ -227,7 +227,7 @@ PD_INLINE void RULE_NAME(ftrl_loop)(void *const *state, const void *gradient, si
     T before = square_root ? sqrt(accum[i]) : pow(accum[i], -lr_power);
     T after = square_root ? sqrt(squares) : pow(squares, -lr_power);
     T sum = linear[i] + ((g + 2 * l2_shrinkage * var[i]) * scale - (after - before) / divisor * var[i]);
-    T weight = (copysign(threshold, sum) - sum) / (after / divisor + 2 * l2 * scale);
+    T weight = ((sum < 0 ? -threshold : threshold) - sum) / (after / divisor + 2 * l2 * scale);
     accum[i] = squares;
     linear[i] = sum;
     var[i] = fabs(sum) > threshold ? weight : 0;

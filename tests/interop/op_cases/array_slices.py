@@ -164,4 +164,4 @@ def written_slices(op):
         yield Case([-1], [0], [1], [1], [1.0])
         yield Case([[2]], [0], [1], [1], [1.0])
     if op.name.startswith("Resource"):
-        yield Case(Var([1.0]), [0], [1], [1], [1])
+        yield Case(Var([1.0]), [0], [1], [1], [1], refused_with="INVALID_ARGUMENT")
