@@ -1,5 +1,6 @@
 """Builds GraphDefs node by node. Unlike TensorFlow's own builder it checks nothing, so graphs can be wrong."""
 
+import functools
 import itertools
 
 import numpy as np
@@ -32,7 +33,7 @@ def dtype_of(value):
 
 def tensor_proto(value):
     array = as_array(value)
-    shape = tf.TensorShape(array.shape).as_proto()
+    shape = {"dim": [{"size": size} for size in array.shape]}
     if array.dtype == object:
         return tensor_pb2.TensorProto(dtype=tf.string.as_datatype_enum, tensor_shape=shape, string_val=array.ravel())
     return tensor_pb2.TensorProto(
@@ -52,12 +53,17 @@ _FIELDS = {
 }
 
 
+@functools.cache
+def _attr_form(op, name):
+    kind = next(attr.type for attr in op_def_registry.get(op).attr if attr.name == name)
+    return kind.startswith("list("), *_FIELDS[kind.removeprefix("list(").removesuffix(")")]
+
+
 def attr_value(op, name, value):
     if isinstance(value, attr_value_pb2.AttrValue):
         return value
-    kind = next(attr.type for attr in op_def_registry.get(op).attr if attr.name == name)
-    field, convert = _FIELDS[kind.removeprefix("list(").removesuffix(")")]
-    if kind.startswith("list("):
+    is_list, field, convert = _attr_form(op, name)
+    if is_list:
         return attr_value_pb2.AttrValue(list={field: [convert(item) for item in value]})
     return attr_value_pb2.AttrValue(**{field: convert(value)})
 

@@ -60,6 +60,7 @@ def _pool():
     return pool
 
 
+@functools.cache
 def message(name):
     """The class of a message, by its full name."""
     return message_factory.GetMessageClass(_pool().FindMessageTypeByName(name))

@@ -35,15 +35,18 @@ class Worker:
     def __init__(self, address):
         options = {"max_receive_message_length": -1, "use_local_subchannel_pool": 1, "enable_http_proxy": 0}
         self.channel = grpc.insecure_channel(address, [(f"grpc.{name}", value) for name, value in options.items()])
+        self._methods = {}
         self.step_ids = itertools.count(random.getrandbits(55))
         self.devices = self.call("GetStatus").device_attributes
         self.device = self.devices[0]
 
     def method(self, name):
-        reply_type = schemas.message(f"tensorflow.{name}Response")
-        return self.channel.unary_unary(
-            f"/tensorflow.WorkerService/{name}", response_deserializer=reply_type.FromString
-        )
+        if name not in self._methods:
+            reply_type = schemas.message(f"tensorflow.{name}Response")
+            self._methods[name] = self.channel.unary_unary(
+                f"/tensorflow.WorkerService/{name}", response_deserializer=reply_type.FromString
+            )
+        return self._methods[name]
 
     def start(self, name, timeout=60, **fields):
         return self.method(name).future(message(f"{name}Request", **fields).SerializeToString(), timeout=timeout)
