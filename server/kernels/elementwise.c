@@ -125,16 +125,8 @@ pd_status *pd_binary_compute(pd_context *context) {
   return NULL;
 }
 
-pd_status *pd_check_same_shape(const pd_context *context, uint32_t first, uint32_t second) {
-  const pd_tensor *x = context->inputs[first], *y = context->inputs[second];
-  PD_REQUIRE(pd_tensor_same_shape(x, y), "%s and %s must have one shape, but have %s and %s",
-             pd_kernel_input_name(context->kernel, first), pd_kernel_input_name(context->kernel, second),
-             PD_SHAPE_TEXT(x), PD_SHAPE_TEXT(y));
-  return NULL;
-}
-
 pd_status *pd_same_shape_compute(pd_context *context) {
-  PD_TRY(pd_check_same_shape(context, 0, 1));
+  PD_TRY(pd_input_check_same_shape(context, 0, 1));
   return pd_binary_compute(context);
 }
 

@@ -51,9 +51,6 @@ pd_compute_fn pd_same_shape_compute;  // binary, without broadcasting
 // pd_binary_compute, with the inputs taken to have these shapes, which hold as many elements as their own.
 PD_MUST_USE pd_status *pd_binary_compute_as(pd_context *context, pd_dims x_dims, pd_dims y_dims);
 
-// INVALID_ARGUMENT unless two inputs have one shape.
-PD_MUST_USE pd_status *pd_check_same_shape(const pd_context *context, uint32_t first, uint32_t second);
-
 // Sets output 0, which may take over input 0, to outer(inner(x, y), z). The three have one type, which
 // `inner` keeps; y and z are scalars or have as many elements as x.
 PD_MUST_USE pd_status *pd_binary_chain(pd_context *context, const pd_binary_op *inner,

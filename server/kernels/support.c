@@ -24,6 +24,14 @@ pd_status *pd_input_check_rank(const pd_context *context, uint32_t input, int ra
   return pd_invalid("%s must have %d dimensions, but has shape %s", name, rank, PD_SHAPE_TEXT(tensor));
 }
 
+pd_status *pd_input_check_same_shape(const pd_context *context, uint32_t first, uint32_t second) {
+  PD_REQUIRE(pd_tensor_same_shape(context->inputs[first], context->inputs[second]),
+             "%s has shape %s, but %s has shape %s", pd_kernel_input_name(context->kernel, first),
+             PD_SHAPE_TEXT(context->inputs[first]), pd_kernel_input_name(context->kernel, second),
+             PD_SHAPE_TEXT(context->inputs[second]));
+  return NULL;
+}
+
 pd_status *pd_input_int(const pd_context *context, uint32_t input, int64_t *out_value) {
   PD_TRY(pd_input_check_rank(context, input, 0));
   *out_value = pd_tensor_int(context->inputs[input], 0);

@@ -46,6 +46,9 @@ static inline bool pd_output_try_reuse(pd_context *context, uint32_t output, uin
 
 PD_MUST_USE pd_status *pd_input_check_rank(const pd_context *context, uint32_t input, int rank);
 
+// Two inputs must have one shape.
+PD_MUST_USE pd_status *pd_input_check_same_shape(const pd_context *context, uint32_t first, uint32_t second);
+
 // A scalar of any integer type.
 PD_MUST_USE pd_status *pd_input_int(const pd_context *context, uint32_t input, int64_t *out_value);
 

@@ -61,14 +61,6 @@ pd_status *pd_input_check_single(const pd_context *context, uint32_t input) {
   return tensor->rank == 1 && tensor->count == 1 ? NULL : pd_input_check_rank(context, input, 0);
 }
 
-pd_status *pd_input_check_same_shape(const pd_context *context, uint32_t first, uint32_t second) {
-  PD_REQUIRE(pd_tensor_same_shape(context->inputs[first], context->inputs[second]),
-             "%s has shape %s, but %s has shape %s", pd_kernel_input_name(context->kernel, first),
-             PD_SHAPE_TEXT(context->inputs[first]), pd_kernel_input_name(context->kernel, second),
-             PD_SHAPE_TEXT(context->inputs[second]));
-  return NULL;
-}
-
 pd_status *pd_input_per_axis(const pd_context *context, uint32_t input, pd_dims dims, pd_shape *out_values) {
   PD_TRY(pd_input_shape(context, input, out_values));
   PD_REQUIRE(out_values->rank == dims.rank, "%s has %d entries, but needs one for each axis of the shape %s",

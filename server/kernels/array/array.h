@@ -50,9 +50,6 @@ PD_MUST_USE pd_status *pd_output_walked(pd_context *context, uint32_t output, ui
 // For old graphs, TensorFlow takes a vector of one element for some scalars.
 PD_MUST_USE pd_status *pd_input_check_single(const pd_context *context, uint32_t input);
 
-// Two inputs must have one shape.
-PD_MUST_USE pd_status *pd_input_check_same_shape(const pd_context *context, uint32_t first, uint32_t second);
-
 // A vector of integers, one for each axis of `dims`.
 PD_MUST_USE pd_status *pd_input_per_axis(const pd_context *context, uint32_t input, pd_dims dims,
                                          pd_shape *out_values);

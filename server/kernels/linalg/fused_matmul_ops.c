@@ -3,9 +3,9 @@
 // is for batch normalisation, which is fused only into convolutions.
 #include <math.h>
 
+#include "server/kernels/convert.h"
 #include "server/kernels/elementwise.h"
 #include "server/kernels/linalg/matmul.h"
-#include "server/kernels/reduce/convert.h"
 #include "server/kernels/walk.h"
 
 enum { FIRST_ARG = 2, PIECE = 1024 };

@@ -3,8 +3,8 @@
 #include <cblas.h>
 #include <limits.h>
 
+#include "server/kernels/convert.h"
 #include "server/kernels/loops.h"
-#include "server/kernels/reduce/convert.h"
 #include "server/kernels/walk.h"
 #include "server/runtime/step.h"
 

@@ -1,6 +1,6 @@
 // Products of matrices and of batches of them. The grad_* attrs are hints for compilers, and change nothing.
+#include "server/kernels/convert.h"
 #include "server/kernels/linalg/matmul.h"
-#include "server/kernels/reduce/convert.h"
 
 static pd_status *matmul(pd_context *context) {
   PD_TRY(pd_multiply_matrices(context));

@@ -1,8 +1,8 @@
 // Activations, their gradients, and the gradients of elementary functions.
 #include <tgmath.h>
 
+#include "server/kernels/convert.h"
 #include "server/kernels/elementwise.h"
-#include "server/kernels/math/precision.h"
 
 // The constant in the precision of x, so that a float32 loop stays in float32.
 #define LIKE(x, constant) ((__typeof__(x))(constant))
@@ -33,7 +33,7 @@ PD_BINARY_OP(leaky_slope, PD_EACH_FLOAT, x > 0 ? 1 : y);
 
 static pd_status *leaky_relu(pd_context *context) {
   uint32_t last = context->kernel->input_count - 1;
-  PD_TRY(pd_check_same_shape(context, 0, last));
+  PD_TRY(pd_input_check_same_shape(context, 0, last));
   pd_tensor *features = context->inputs[last], *alpha;
   PD_TRY(pd_scalar_from_attr(context, "alpha", features->dtype, &alpha));
   pd_status *status =

@@ -1,7 +1,7 @@
 // Comparisons, and the ops that place a number among others: clipping and bucketing.
+#include "server/kernels/convert.h"
 #include "server/kernels/elementwise.h"
 #include "server/kernels/math/complex_math.h"
-#include "server/kernels/math/precision.h"
 
 // ---- Order ----
 
@@ -68,7 +68,7 @@ static pd_status *equality_compute(pd_context *context) {
 PD_BINARY_OP(distance, PD_EACH_FLOAT, fabs(x - y));
 
 static pd_status *approximately_equal(pd_context *context) {
-  PD_TRY(pd_check_same_shape(context, 0, 1));
+  PD_TRY(pd_input_check_same_shape(context, 0, 1));
   pd_tensor *x = context->inputs[0], *tolerance;
   PD_TRY(pd_scalar_from_attr(context, "tolerance", x->dtype, &tolerance));
   pd_status *status = pd_binary_chain(context, &distance_op, &at_most_op, x, context->inputs[1], tolerance);
@@ -92,7 +92,7 @@ BOUND_OP(raise, RAISED);
 static pd_status *clip(pd_context *context) {
   pd_tensor **inputs = context->inputs;
   for (uint32_t bound = 1; bound <= 2; bound++) {
-    if (inputs[bound]->rank) PD_TRY(pd_check_same_shape(context, 0, bound));
+    if (inputs[bound]->rank) PD_TRY(pd_input_check_same_shape(context, 0, bound));
   }
   bool is_integer = pd_dtype_in(inputs[0]->dtype, PD_INTS);
   return pd_binary_chain(context, is_integer ? &pd_minimum : &cap_op, is_integer ? &pd_maximum : &raise_op,

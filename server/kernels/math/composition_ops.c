@@ -1,9 +1,9 @@
 // The ops that TensorFlow's graph optimiser makes out of chains of element-wise ones. No user writes them.
 #include <tgmath.h>
 
+#include "server/kernels/convert.h"
 #include "server/kernels/elementwise.h"
 #include "server/kernels/kernels.h"
-#include "server/kernels/math/precision.h"
 
 // A kernel's state.
 typedef struct composition {
@@ -101,7 +101,7 @@ static pd_status *wide_layer_norm(pd_context *context) {
   PD_REQUIRE(x->rank == 2 || x->rank == 3, "x must have 2 or 3 dimensions, but has shape %s",
              PD_SHAPE_TEXT(x));
   PD_TRY(pd_input_check_rank(context, 1, 1));
-  PD_TRY(pd_check_same_shape(context, 1, 2));
+  PD_TRY(pd_input_check_same_shape(context, 1, 2));
   PD_REQUIRE(scale->count == x->sizes[x->rank - 1],
              "scale has shape %s, which does not match the last axis of x's shape %s", PD_SHAPE_TEXT(scale),
              PD_SHAPE_TEXT(x));

@@ -1,8 +1,8 @@
 // Softmax along the last axis, and the cross-entropies that are built on it.
 #include <tgmath.h>
 
+#include "server/kernels/convert.h"
 #include "server/kernels/elementwise.h"
-#include "server/kernels/math/precision.h"
 #include "server/kernels/walk.h"
 
 typedef enum result_kind { PROBABILITIES, LOG_PROBABILITIES, DENSE_LOSS, SPARSE_LOSS } result_kind;

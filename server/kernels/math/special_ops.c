@@ -49,7 +49,7 @@ static pd_status *incomplete_beta(pd_context *context) {
   uint32_t shaped = 0;
   for (uint32_t i = 1; i < 3; i++) {
     if (!context->inputs[i]->rank) continue;
-    if (context->inputs[shaped]->rank) PD_TRY(pd_check_same_shape(context, shaped, i));
+    if (context->inputs[shaped]->rank) PD_TRY(pd_input_check_same_shape(context, shaped, i));
     shaped = i;
   }
   PD_TRY(pd_output_new(context, 0, pd_tensor_dims(context->inputs[shaped])));

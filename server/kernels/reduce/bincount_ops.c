@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "server/kernels/cast.h"
+#include "server/kernels/convert.h"
 #include "server/kernels/elementwise.h"
-#include "server/kernels/reduce/convert.h"
 
 enum { PIECE = 256 };
 

@@ -2,7 +2,7 @@
 #include <float.h>
 
 #include "server/kernels/cast.h"
-#include "server/kernels/reduce/convert.h"
+#include "server/kernels/convert.h"
 #include "server/kernels/reduce/reduce.h"
 
 enum { TILE = 256 };  // positions at a time

@@ -5,8 +5,8 @@
 
 #include "common/base/alloc.h"
 #include "server/kernels/cast.h"
+#include "server/kernels/convert.h"
 #include "server/kernels/elementwise.h"
-#include "server/kernels/reduce/convert.h"
 #include "server/kernels/reduce/order.h"
 #include "server/kernels/reduce/segments.h"
 

@@ -21,3 +21,10 @@ PD_MUST_USE static inline pd_status *pd_input_to_working_dtype(pd_context *conte
 PD_MUST_USE static inline pd_status *pd_output_to_declared_dtype(pd_context *context, uint32_t output) {
   return pd_convert_tensor(context->pool, &context->outputs[output], context->kernel->outputs[output].dtype);
 }
+
+// Runs `compute` with every input in its working type, and converts the outputs to the declared ones.
+PD_MUST_USE pd_status *pd_compute_in_float32(pd_context *context, pd_compute_fn *compute);
+
+// A float attr as a new scalar of any float type.
+PD_MUST_USE pd_status *pd_scalar_from_attr(const pd_context *context, const char *name, pd_dtype dtype,
+                                           pd_tensor **out_scalar);
