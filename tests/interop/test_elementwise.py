@@ -48,3 +48,13 @@ def test_zeta_far_below_zero(worker):
     """The sum then runs over nearly all half-integers, and 1 / (n + 1/2)^2 sums to pi^2 over those."""
     result = outcome(worker, Op("Zeta"), Case(np.float64(2), np.float64(-1e15 - 0.5)))["output0"]
     assert result == pytest.approx(np.pi**2, rel=1e-12)
+
+
+def test_batch_normalisation_fused_with_relu(stock, worker):
+    """Stock runs this op only with oneDNN on, so the measure is its parts."""
+    op = Op("_FusedBatchNormEx")
+    inputs = [op.values(np.float32, (3, 2, 2, 5)), *(op.values(np.float32, [5], 0.5, 2) for _ in range(4))]
+    plain = outcome(stock, Op("FusedBatchNormV3"), Case(*inputs))["output0"]
+    fused = outcome(worker, op, Case(*inputs, (), activation_mode="Relu"))["output0"]
+    np.testing.assert_allclose(fused, np.maximum(plain, 0), atol=1e-5)
+    assert outcome(worker, op, Case(*inputs, (), activation_mode="Tanh")) == "INVALID_ARGUMENT"

@@ -98,11 +98,13 @@ class Var:
 class Case:
     """One call. A list argument is a `tuple` of inputs; `tolerance` multiplies the usual one for the type.
 
-    `refused_with` names paramd's error code for an input on which stock crashes, and so is not asked.
+    `refused_with` names paramd's error code for an input on which stock crashes, and so is not asked. `essence` turns
+    the outputs, by name, into what is compared, where some of them are not fully specified.
     """
 
-    def __init__(self, *inputs, tolerance=1, refused_with=None, **attrs):
+    def __init__(self, *inputs, tolerance=1, refused_with=None, essence=dict, **attrs):
         self.inputs, self.attrs, self.tolerance, self.refused_with = inputs, attrs, tolerance, refused_with
+        self.essence = essence
 
     def __repr__(self):
         return f"Case({_brief(self.inputs)}, {self.attrs})"
@@ -180,7 +182,7 @@ def outcome(worker, op, case):
     for name, (tensor, dtype) in fetches.items():
         graph.send(tensor, name, dtype)
     try:
-        return worker.run_once(graph, feeds, fetches)
+        return case.essence(worker.run_once(graph, feeds, fetches))
     except grpc.RpcError as error:
         assert error.code() != grpc.StatusCode.UNAVAILABLE, f"the task died on {op.name} {case}"
         return error.code().name
