@@ -59,6 +59,16 @@ double pd_philox_unit(pd_philox_words *words) {
   return unit_double((uint32_t[]){first, second});
 }
 
+// Leaving out the lowest numbers makes the rest a multiple of the limit.
+uint64_t pd_philox_below(pd_philox_words *words, uint64_t limit, int width) {
+  uint64_t lowest = limit & (limit - 1) ? (width == 1 ? UINT32_MAX : UINT64_MAX) % limit + 1 : 0, bits;
+  do {
+    bits = pd_philox_word(words);
+    if (width == 2) bits |= (uint64_t)pd_philox_word(words) << 32;
+  } while (bits < lowest);
+  return bits % limit;
+}
+
 static group uniform_group(const pd_random_spec *spec, pd_dtype dtype, group bits) {
   group result;
   for (size_t i = 0; i < 4; i++) {

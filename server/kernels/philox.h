@@ -24,6 +24,9 @@ typedef struct pd_philox_words {
 uint32_t pd_philox_word(pd_philox_words *words);
 double pd_philox_unit(pd_philox_words *words);  // in [0, 1), from two words
 
+// Uniform in [0, limit), from tries of `width` words each: 1 if the limit fits in a word, or 2.
+uint64_t pd_philox_below(pd_philox_words *words, uint64_t limit, int width);
+
 typedef enum pd_distribution {
   PD_UNIFORM,  // floats in [0, 1), or integers in [low, low + range)
   PD_NORMAL,

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from harness.graphs import unique
 from harness.tasks import Daemon
-from harness.worker import Worker, fetched
+from harness.worker import Worker, fails_with, fetched
 
 SAMPLER = {"num_true": 1, "num_sampled": 9, "unique": True, "range_max": 50}
 INDEX = {"T": tf.int32}
@@ -36,6 +36,8 @@ def runs(task, op, inputs, dtype, attrs, count):
         ),
         ("UniformCandidateSampler", [np.int64([[1]])], tf.int64, SAMPLER),
         ("LogUniformCandidateSampler", [np.int64([[1]])], tf.int64, SAMPLER),
+        ("FixedUnigramCandidateSampler", [np.int64([[1]])], tf.int64, SAMPLER | {"unigrams": range(50)}),
+        ("LearnedUnigramCandidateSampler", [np.int64([[1], [49], [7]] * 20)], tf.int64, SAMPLER),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -43,6 +45,17 @@ def test_later_runs_draw_what_stock_draws(stock, worker, op, inputs, dtype, attr
     expected, actual = (runs(task, op, inputs, dtype, attrs, 3) for task in (stock, worker))
     assert (actual[0] != actual[1]).any()
     np.testing.assert_allclose(actual, expected, rtol=1e-5, atol=1e-6)
+
+
+def test_unigram_weights_from_a_file(stock, worker, tmp_path):
+    path = tmp_path / "counts.csv"
+    attrs = SAMPLER | {"vocab_file": str(path), "num_reserved_ids": 2, "distortion": 0.75}
+    arguments = ("FixedUnigramCandidateSampler", [np.int64([[1]])], tf.int64, attrs, 3)
+    path.write_text("".join(f"word,{index},{index * 1.5}\r\n" for index in range(48)) + "\n")
+    np.testing.assert_array_equal(runs(worker, *arguments), runs(stock, *arguments))
+    path.write_text("word,many\n" * 48)
+    with fails_with("INVALID_ARGUMENT", "word,many"):
+        runs(worker, *arguments)
 
 
 def test_a_large_multinomial_follows_its_logits_whatever_the_threads(worker):

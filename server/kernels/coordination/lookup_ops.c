@@ -276,8 +276,7 @@ static pd_status *initialize_from_file(pd_context *context, pd_resource *resourc
   PD_TRY(pd_local_path(pd_tensor_string(context->inputs[1], 0), &path));
   pd_status *status = pd_vocabulary_read(&vocabulary, path, &context->step->cancel);
   if (!status) status = fill_from_file(table, &vocabulary, path);
-  pd_tensor_release(vocabulary.key.entries);
-  pd_tensor_release(vocabulary.value.entries);
+  pd_vocabulary_clear(&vocabulary);
   pd_free(path);
   return status;
 }

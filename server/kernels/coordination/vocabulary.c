@@ -163,11 +163,13 @@ static pd_status *read_entries(pd_vocabulary *vocabulary, line_reader *reader) {
   // A pipe or a device might never end.
   if (!S_ISREG(facts.st_mode)) return pd_error(PD_FAILED_PRECONDITION, "it is not a regular file");
   PD_TRY(skip_byte_order_mark(reader));
-  for (pd_bytes line; vocabulary->count != vocabulary->size; vocabulary->count++) {
+  for (pd_bytes line; vocabulary->count != vocabulary->size;) {
     PD_TRY(next_line(reader, vocabulary->count == 0, &line));
     if (!line.data) break;
+    if (!line.size && vocabulary->skips_empty_lines) continue;
     pd_status *status = read_entry(vocabulary, line);
     if (status) return pd_status_prefix(status, "line %" PRId64, vocabulary->count + 1);
+    vocabulary->count++;
   }
   PD_REQUIRE(vocabulary->count >= vocabulary->size,
              "Invalid vocab_size: it is %" PRId64 ", and there are %" PRId64 " lines", vocabulary->size,

@@ -18,10 +18,22 @@ typedef struct pd_vocabulary_field {
 typedef struct pd_vocabulary {
   pd_vocabulary_field key, value;
   char delimiter;
+  bool skips_empty_lines;
   int64_t offset;  // added to line numbers and, as in TensorFlow, to int32 columns
   int64_t size;    // the lines to read, which the file must have; -1 for all
   int64_t count;   // of lines read
 } pd_vocabulary;
 
-// Blocks. The caller releases the entries, also after an error. OUT_OF_RANGE if there is no line to read.
+// For the text of `size` lines, which the key's entries get.
+static inline pd_vocabulary pd_vocabulary_of_lines(int64_t size) {
+  return (pd_vocabulary){
+      .key = {PD_WHOLE_LINE, PD_STRING, NULL}, .value = {PD_LINE_NUMBER, PD_INT64, NULL}, .size = size};
+}
+
+static inline void pd_vocabulary_clear(pd_vocabulary *vocabulary) {
+  pd_tensor_release(vocabulary->key.entries);
+  pd_tensor_release(vocabulary->value.entries);
+}
+
+// Blocks. Clear the vocabulary afterwards, also after an error. OUT_OF_RANGE if there is no line to read.
 PD_MUST_USE pd_status *pd_vocabulary_read(pd_vocabulary *vocabulary, const char *path, pd_cancel *cancel);

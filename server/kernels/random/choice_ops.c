@@ -1,11 +1,10 @@
-// Random choices: shuffles, classes by their logits, and the candidates of sampled losses.
+// Random choices: shuffles, and classes by their logits.
 #include <float.h>
 #include <math.h>
 
 #include "common/base/alloc.h"
 #include "server/kernels/cast.h"
 #include "server/kernels/random/source.h"
-#include "server/runtime/step.h"
 
 // The Fisher-Yates shuffle, of rows.
 static pd_status *shuffle(pd_context *context) {
@@ -93,159 +92,11 @@ static pd_status *multinomial(pd_context *context) {
   return job.lacks_memory ? pd_out_of_memory() : NULL;
 }
 
-// ---- Candidates ----
-
-// Classes and the places at which they were sampled.
-typedef struct class_places {
-  pd_table table;
-  pd_table_entry *entries;  // one for each place
-} class_places;
-
-static pd_status *places_init(class_places *own, int64_t count) {
-  *own = (class_places){.entries = pd_calloc((size_t)count + 1, sizeof *own->entries)};
-  return own->entries ? NULL : pd_out_of_memory();
-}
-
-static void places_clear(class_places *own) {
-  pd_table_drain(&own->table);
-  pd_free(own->entries);
-}
-
-// -1 if the class is not there.
-static int64_t place_of(const class_places *own, int64_t class) {
-  const pd_table_entry *entry = pd_table_find(&own->table, pd_hash_number((uint64_t) class));
-  return entry ? entry - own->entries : -1;
-}
-
-// Returns false, and changes nothing, if the class is there already.
-static bool add_place(class_places *own, int64_t class, int64_t place) {
-  if (place_of(own, class) >= 0) return false;
-  pd_table_insert(&own->table, &own->entries[place], pd_hash_number((uint64_t) class));
-  return true;
-}
-
-typedef struct sampler_kind {
-  pd_random_source source;
-  bool is_logarithmic;
-} sampler_kind;
-
-typedef struct sampler {
-  pd_philox_words words;
-  bool is_logarithmic;
-  int64_t range, wanted, tries;
-} sampler;
-
-// TensorFlow sets this much of the stream aside for each candidate.
-enum { BLOCKS_PER_CANDIDATE = 512 };
-
-static int64_t try_candidate(sampler *own) {
-  own->tries++;
-  uint64_t range = (uint64_t)own->range;
-  if (own->is_logarithmic)
-    return (int64_t)(((uint64_t)exp(pd_philox_unit(&own->words) * log1p((double)range)) - 1) % range);
-  // Leaving out the lowest numbers makes the rest a multiple of the range.
-  uint64_t lowest = range & (range - 1) ? UINT64_MAX % range + 1 : 0, bits;
-  do {
-    bits = pd_philox_word(&own->words);
-    bits |= (uint64_t)pd_philox_word(&own->words) << 32;
-  } while (bits < lowest);
-  return (int64_t)(bits % range);
-}
-
-static pd_status *pick_candidates(const pd_context *context, sampler *own, int64_t *candidates) {
-  bool unique = pd_attr_bool(pd_attrs_of(context), "unique");
-  PD_REQUIRE(!unique || own->wanted <= own->range,
-             "%" PRId64 " unique candidates cannot come from a range_max of %" PRId64, own->wanted,
-             own->range);
-  class_places seen;
-  pd_status *status = places_init(&seen, unique ? own->wanted : 0);
-  for (int64_t count = 0; !status && count < own->wanted;) {
-    candidates[count] = try_candidate(own);
-    count += !unique || add_place(&seen, candidates[count], count);
-    status = pd_status_retain(pd_cancel_reason(&context->step->cancel));
-  }
-  places_clear(&seen);
-  return status;
-}
-
-// How often each class would be sampled on average, if that always took as many tries as it did now.
-static pd_status *output_expected_counts(pd_context *context, uint32_t output, const sampler *own,
-                                         const pd_tensor *classes) {
-  PD_TRY(pd_output_new(context, output, pd_tensor_dims(classes)));
-  double range = (double)own->range;
-  for (int64_t i = 0; i < classes->count; i++) {
-    double class = (double)pd_tensor_int(classes, i);
-    float chance = (float)(own->is_logarithmic ? log((class + 2) / (class + 1)) / log1p(range) : 1 / range);
-    ((float *)context->outputs[output]->data)[i] =
-        own->tries == own->wanted ? chance * (float)own->tries : -expm1f((float)own->tries * log1pf(-chance));
-  }
-  return NULL;
-}
-
-static pd_status *check_true_classes(const pd_context *context) {
-  const pd_tensor *classes = context->inputs[0];
-  int64_t columns = pd_attr_int(pd_attrs_of(context), "num_true");
-  PD_REQUIRE(classes->rank == 2 && classes->sizes[1] == columns,
-             "true_classes must be a matrix of num_true = %" PRId64 " columns, but has shape %s", columns,
-             PD_SHAPE_TEXT(classes));
-  return NULL;
-}
-
-static pd_status *sample_candidates(pd_context *context) {
-  sampler own = {.is_logarithmic = ((const sampler_kind *)context->kernel->data)->is_logarithmic,
-                 .range = pd_attr_int(pd_attrs_of(context), "range_max"),
-                 .wanted = pd_attr_int(pd_attrs_of(context), "num_sampled")};
-  PD_TRY(check_true_classes(context));
-  PD_TRY(pd_check_indices("true_classes", context->inputs[0], own.range));
-  PD_TRY(pd_output_new(context, 0, PD_DIMS(own.wanted)));
-  PD_TRY(pd_take_generator(context, (uint64_t)own.wanted * BLOCKS_PER_CANDIDATE, &own.words.generator));
-  PD_TRY(pick_candidates(context, &own, context->outputs[0]->data));
-  PD_TRY(output_expected_counts(context, 1, &own, context->inputs[0]));
-  return output_expected_counts(context, 2, &own, context->outputs[0]);
-}
-
-static pd_status *output_hits(pd_context *context, const class_places *sampled) {
-  const pd_tensor *classes = context->inputs[0];
-  PD_REQUIRE(classes->sizes[0] <= INT32_MAX, "true_classes has more rows than int32 can number");
-  int64_t count = 0;
-  for (int64_t i = 0; i < classes->count; i++) count += place_of(sampled, pd_tensor_int(classes, i)) >= 0;
-  for (uint32_t output = 0; output < 3; output++) PD_TRY(pd_output_new(context, output, PD_DIMS(count)));
-  for (int64_t i = 0, hit = 0; hit < count; i++) {
-    int64_t place = place_of(sampled, pd_tensor_int(classes, i));
-    if (place < 0) continue;
-    ((int32_t *)context->outputs[0]->data)[hit] = (int32_t)(i / classes->sizes[1]);
-    ((int64_t *)context->outputs[1]->data)[hit] = place;
-    ((float *)context->outputs[2]->data)[hit++] = -FLT_MAX;
-  }
-  return NULL;
-}
-
-// The true classes that are among the candidates, with a weight that removes them from a softmax.
-static pd_status *accidental_hits(pd_context *context) {
-  const pd_tensor *candidates = context->inputs[1];
-  PD_TRY(check_true_classes(context));
-  PD_TRY(pd_input_check_rank(context, 1, 1));
-  class_places sampled;
-  PD_TRY(places_init(&sampled, candidates->count));
-  for (int64_t place = candidates->count; place-- > 0;)
-    add_place(&sampled, pd_tensor_int(candidates, place), place);
-  pd_status *status = output_hits(context, &sampled);
-  places_clear(&sampled);
-  return status;
-}
-
 #define SOURCE(kind, input)           \
   .data = &(const pd_random_source) { \
     kind, input                       \
   }
 #define LOGITS "T:type{floats} output_dtype:type{index}=int64"
-#define SAMPLER(name, is_logarithmic)                                                                   \
-  PD_OP(name,                                                                                           \
-        "true_classes:int64 -> sampled_candidates:int64 true_expected_count:float32 "                   \
-        "sampled_expected_count:float32",                                                               \
-        PD_SEED_ATTRS "num_true:int>=1 num_sampled:int>=1 unique:bool range_max:int>=1",                \
-        .compute = sample_candidates, .data = &(const sampler_kind){{PD_FROM_NODE, 0}, is_logarithmic}, \
-        PD_NODE_STREAM)
 
 static const pd_op_def ops[] = {
     PD_OP("RandomShuffle", "value:T -> output:T", PD_SEED_ATTRS "T:type", .compute = shuffle,
@@ -256,11 +107,5 @@ static const pd_op_def ops[] = {
           .compute = multinomial, SOURCE(PD_FROM_NODE, 0), PD_NODE_STREAM),
     PD_OP("StatelessMultinomial", "logits:T num_samples:int32 seed:Tseed -> output:output_dtype",
           LOGITS " Tseed:type{index}=int64", .compute = multinomial, SOURCE(PD_FROM_SEED, 2)),
-    SAMPLER("UniformCandidateSampler", false),
-    SAMPLER("LogUniformCandidateSampler", true),
-    // It has seeds, but draws nothing.
-    PD_OP("ComputeAccidentalHits",
-          "true_classes:int64 sampled_candidates:int64 -> indices:int32 ids:int64 weights:float32",
-          PD_SEED_ATTRS "num_true:int", .compute = accidental_hits),
 };
 PD_OP_FAMILY(choice, ops);

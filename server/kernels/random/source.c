@@ -5,18 +5,17 @@
 
 enum { ALGORITHM_THREEFRY = 2, ALGORITHM_AUTOMATIC = 3 };
 
-typedef struct stream {
-  pd_philox start;
-  _Atomic uint64_t used_blocks;
-} stream;
+void pd_node_stream_init(pd_node_stream *stream, const pd_attrs *attrs) {
+  stream->start = (pd_philox){.key = (uint64_t)pd_attr_int(attrs, "seed"),
+                              .counter_high = (uint64_t)pd_attr_int(attrs, "seed2")};
+  if (!stream->start.key && !stream->start.counter_high)
+    stream->start = (pd_philox){.key = pd_random_id(), .counter_high = pd_random_id()};
+}
 
 pd_status *pd_seed_node(pd_kernel *kernel, PD_UNUSED const pd_kernel_setup *setup) {
-  stream *own = kernel->state = pd_arena_alloc(&kernel->arena, 1, sizeof *own);
-  if (!own) return pd_out_of_memory();
-  own->start = (pd_philox){.key = (uint64_t)pd_attr_int(&kernel->attrs, "seed"),
-                           .counter_high = (uint64_t)pd_attr_int(&kernel->attrs, "seed2")};
-  if (!own->start.key && !own->start.counter_high)
-    own->start = (pd_philox){.key = pd_random_id(), .counter_high = pd_random_id()};
+  kernel->state = pd_arena_alloc(&kernel->arena, 1, sizeof(pd_node_stream));
+  if (!kernel->state) return pd_out_of_memory();
+  pd_node_stream_init(kernel->state, &kernel->attrs);
   return NULL;
 }
 
@@ -91,7 +90,7 @@ pd_status *pd_take_generator(pd_context *context, uint64_t blocks, pd_philox *ou
   if (source->kind == PD_FROM_SEED) return from_seed(context->inputs[source->input], out_generator);
   if (source->kind == PD_FROM_KEY) return from_key(context, source->input, out_generator);
   if (source->kind == PD_FROM_VARIABLE) return from_variable(context, source->input, blocks, out_generator);
-  stream *own = context->kernel->state;
+  pd_node_stream *own = context->kernel->state;
   *out_generator = own->start;
   pd_philox_skip(out_generator, atomic_fetch_add(&own->used_blocks, blocks));
   return NULL;

@@ -23,7 +23,16 @@ typedef struct pd_random_source {
   uint32_t input;  // the first of those above
 } pd_random_source;
 
-// The `init` of a stateful op that draws from its node, by the attrs `seed` and `seed2`.
+// The `state` of an op that draws from its node starts with this.
+typedef struct pd_node_stream {
+  pd_philox start;
+  _Atomic uint64_t used_blocks;
+} pd_node_stream;
+
+// Seeds a zeroed stream by the attrs `seed` and `seed2`.
+void pd_node_stream_init(pd_node_stream *stream, const pd_attrs *attrs);
+
+// The `init` of a stateful op that has no other state.
 PD_MUST_USE pd_status *pd_seed_node(pd_kernel *kernel, const pd_kernel_setup *setup);
 
 #define PD_NODE_STREAM .init = pd_seed_node, .flags = PD_OP_STATEFUL

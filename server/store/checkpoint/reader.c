@@ -56,6 +56,17 @@ pd_status *pd_bundle_check(const pd_bundle_reader *reader, pd_bytes name, pd_dty
   return status;
 }
 
+pd_status *pd_bundle_shape(const pd_bundle_reader *reader, pd_bytes name, pd_dtype dtype,
+                           pd_shape *out_shape) {
+  pd_arena arena = {0};
+  pd_index_entry entry = {0};
+  pd_status *status = find_whole(&reader->index, name, dtype, NULL, &arena, &entry);
+  out_shape->rank = 0;
+  if (!status) pd_shape_extend(out_shape, entry.shape);
+  pd_arena_clear(&arena);
+  return status;
+}
+
 // With no extents, the box is the whole.
 static void make_box(const pd_extent *extents, pd_dims whole, pd_extent *out_box) {
   for (int i = 0; i < whole.rank; i++) {

@@ -22,6 +22,10 @@ void pd_bundle_close(pd_bundle_reader *reader);
 PD_MUST_USE pd_status *pd_bundle_check(const pd_bundle_reader *reader, pd_bytes name, pd_dtype dtype,
                                        const pd_slice *slice);
 
+// The shape of the whole tensor. Errors: as above.
+PD_MUST_USE pd_status *pd_bundle_shape(const pd_bundle_reader *reader, pd_bytes name, pd_dtype dtype,
+                                       pd_shape *out_shape);
+
 // The whole tensor, or `slice` of it. Every saved slice that it touches is checked in full.
 // Errors: those above; INVALID_ARGUMENT if the saved slices leave a gap, and INTERNAL if they overlap; and,
 // naming the file, NOT_FOUND, OUT_OF_RANGE or DATA_LOSS for a missing, short or damaged one.

@@ -157,6 +157,32 @@ def gamma(op):
         yield Case([4], *source, 2.0)
 
 
+@cases("FixedUnigramCandidateSampler", "LearnedUnigramCandidateSampler", "ThreadUnsafeUnigramCandidateSampler")
+def unigram_candidates(op):
+    def case(classes, range_max, weight_count=None, **attrs):
+        if "Fixed" in op.name:
+            attrs["unigrams"] = op.random.integers(1, 99, range_max if weight_count is None else weight_count)
+        defaults = {"num_true": 2, "num_sampled": 9, "unique": True, "seed": 4}
+        return Case(np.int64(classes), range_max=range_max, **defaults | attrs)
+
+    for range_max, unique in itertools.product((16, 1000, 11, 5), (False, True)):
+        yield case([[0, 3], [4, 4]], range_max, unique=unique)
+    for classes in (np.zeros((0, 2)), [0, 1], [[0]], [[0, 16]], [[-1, 0]]):
+        yield case(classes, 16)
+    if "Fixed" in op.name:
+        yield case([[0, 3]], 16, 14, num_reserved_ids=2, distortion=0.75)
+        yield case([[0, 3]], 16, 45, num_reserved_ids=4, num_shards=3, shard=1)
+        yield case([[0, 3]], 16, 15)
+        yield case([[0, 3]], 16, 0)
+        yield case([[0, 3]], 16, 6, num_reserved_ids=10, refused_with="INVALID_ARGUMENT")
+
+
+@cases("AllCandidateSampler")
+def all_candidates(op):
+    for classes in ([[0, 3], [2, 2]], np.zeros((0, 2)), [0, 1], [[0]], [[0, 4]]):
+        yield Case(np.int64(classes), num_true=2, num_sampled=4, unique=True)
+
+
 @cases("UniformCandidateSampler", "LogUniformCandidateSampler")
 def candidates(op):
     classes = np.int64([[0, 3], [15, 7], [1, 1]])
