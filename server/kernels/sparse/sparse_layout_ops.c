@@ -92,9 +92,8 @@ static pd_status *to_dense(pd_context *context) {
 }
 
 // A counting sort by row, in which an empty row counts as one entry.
-static pd_status *fill_empty_rows(pd_context *context, pd_arena *scratch) {
-  pd_sparse sparse;
-  PD_TRY(pd_input_sparse(context, 0, 1, &sparse));
+// Output 0 has the rank of input 0: it is a matrix of indices, or a vector of rows.
+static pd_status *fill_rows_of(pd_context *context, pd_arena *scratch, pd_sparse sparse) {
   PD_TRY(pd_input_check_rank(context, 3, 0));
   PD_REQUIRE(sparse.dims.rank, "dense_shape is empty");
   int64_t rows = sparse.dims.sizes[0], rank = sparse.dims.rank, total = 0;
@@ -115,7 +114,7 @@ static pd_status *fill_empty_rows(pd_context *context, pd_arena *scratch) {
     next[row] = total;
     total += PD_MAX(length, 1);
   }
-  PD_TRY(pd_output_zeros(context, 0, PD_DIMS(total, rank)));
+  PD_TRY(pd_output_zeros(context, 0, pd_dims_slice(PD_DIMS(total, rank), 0, context->inputs[0]->rank)));
   PD_TRY(pd_output_new(context, 1, PD_DIMS(total)));
   pd_tensor *indices = context->outputs[0], *values = context->outputs[1];
   for (int64_t entry = 0; entry < sparse.count; entry++) {
@@ -128,6 +127,22 @@ static pd_status *fill_empty_rows(pd_context *context, pd_arena *scratch) {
     pd_copy_element(values, next[row], context->inputs[3], 0);
   }
   return NULL;
+}
+
+static pd_status *fill_empty_rows(pd_context *context, pd_arena *scratch) {
+  pd_sparse sparse;
+  PD_TRY(pd_input_sparse(context, 0, 1, &sparse));
+  return fill_rows_of(context, scratch, sparse);
+}
+
+static pd_status *fill_empty_ragged_rows(pd_context *context, pd_arena *scratch) {
+  const pd_tensor *row_ids = context->inputs[0];
+  int64_t rows;
+  PD_TRY(pd_input_check_rank(context, 0, 1));
+  PD_TRY(pd_input_check_same_shape(context, 0, 1));
+  PD_TRY(pd_input_int(context, 2, &rows));
+  return fill_rows_of(context, scratch,
+                      (pd_sparse){row_ids->count, PD_DIMS(rows), row_ids->data, context->inputs[1]});
 }
 
 // ---- Cutting and joining ----
@@ -298,6 +313,10 @@ static const pd_op_def ops[] = {
           "indices:int64 values:T dense_shape:int64 default_value:T -> "
           "output_indices:int64 output_values:T empty_row_indicator:bool reverse_index_map:int64",
           "T:type", PD_WITH_SCRATCH(fill_empty_rows)),
+    PD_OP("RaggedFillEmptyRows",
+          "value_rowids:int64 values:T nrows:int64 default_value:T -> "
+          "output_value_rowids:int64 output_values:T empty_row_indicator:bool reverse_index_map:int64",
+          "T:type", PD_WITH_SCRATCH(fill_empty_ragged_rows)),
     PD_OP("SparseSlice", "indices:int64 values:T shape:int64 start:int64 size:int64" TO_SPARSE, "T:type",
           .compute = slice),
     PD_OP("SparseSliceGrad",

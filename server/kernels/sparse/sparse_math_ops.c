@@ -238,6 +238,40 @@ static pd_status *reduce_max(pd_context *context, pd_arena *scratch) {
   return reduce(context, scratch, &pd_maximum);
 }
 
+// ---- Softmax over the entries of each innermost row. The results are in row-major order. ----
+
+static void soften(double *values, int64_t count) {
+  double largest = -INFINITY, sum = 0;
+  for (int64_t i = 0; i < count; i++) largest = fmax(largest, values[i]);
+  for (int64_t i = 0; i < count; i++) sum += values[i] = exp(values[i] - largest);
+  for (int64_t i = 0; i < count; i++) values[i] /= sum;
+}
+
+static pd_status *softmax(pd_context *context, pd_arena *scratch) {
+  pd_sparse sparse;
+  PD_TRY(pd_input_sparse(context, 0, 1, &sparse));
+  PD_REQUIRE(sparse.dims.rank >= 2, "sp_shape, %s, must have at least 2 dimensions",
+             PD_DIMS_TEXT(sparse.dims));
+  const int64_t *order = pd_sparse_order(&sparse, scratch);
+  double *values = pd_arena_alloc(scratch, (size_t)sparse.count, sizeof *values);
+  if (!order || !values) return pd_out_of_memory();
+  for (int64_t i = 0, first = 0; i < sparse.count; i++) {
+    pd_cast_elements(PD_FLOAT64, &values[i], sparse.values->dtype, pd_tensor_at(sparse.values, order[i]), 1);
+    if (i + 1 < sparse.count &&
+        !pd_compare_indices(pd_sparse_index(&sparse, order[i]).sizes,
+                            pd_sparse_index(&sparse, order[i + 1]).sizes, sparse.dims.rank - 1))
+      continue;
+    soften(values + first, i + 1 - first);
+    first = i + 1;
+  }
+  PD_TRY(pd_output_new(context, 0, PD_DIMS(sparse.count)));
+  pd_cast_elements(sparse.values->dtype, context->outputs[0]->data, PD_FLOAT64, values, (size_t)sparse.count);
+  return NULL;
+}
+
+#define FILLING_GRADIENT(name)                                                                           \
+  PD_OP(name, "reverse_index_map:int64 grad_values:T -> d_values:T d_default_value:T", "T:type{number}", \
+        PD_WITH_SCRATCH(fill_empty_rows_gradient))
 #define WITH_DENSE(name, op)                                                                     \
   PD_OP(name, "sp_indices:int64 sp_values:T sp_shape:int64 dense:T -> output:T", "T:type{real}", \
         .compute = combine_with_dense, .data = &(op))
@@ -248,8 +282,8 @@ static pd_status *reduce_max(pd_context *context, pd_arena *scratch) {
             "keep_dims:bool=false T:type" types, PD_WITH_SCRATCH(function))
 
 static const pd_op_def ops[] = {
-    PD_OP("SparseFillEmptyRowsGrad", "reverse_index_map:int64 grad_values:T -> d_values:T d_default_value:T",
-          "T:type{number}", PD_WITH_SCRATCH(fill_empty_rows_gradient)),
+    FILLING_GRADIENT("SparseFillEmptyRowsGrad"),
+    FILLING_GRADIENT("RaggedFillEmptyRowsGrad"),
     PD_OP("SparseTensorDenseAdd", "a_indices:Tindices a_values:T a_shape:Tindices b:T -> output:T",
           "T:type{number} Tindices:type{index}", .compute = add_to_dense),
     WITH_DENSE("SparseDenseCwiseAdd", pd_add),
@@ -263,6 +297,8 @@ static const pd_op_def ops[] = {
         "SparseAddGrad",
         "backprop_val_grad:T a_indices:int64 b_indices:int64 sum_indices:int64 -> a_val_grad:T b_val_grad:T",
         "T:type{number}", .compute = add_sparse_gradient),
+    PD_OP("SparseSoftmax", "sp_indices:int64 sp_values:T sp_shape:int64 -> output:T", "T:type{floats}",
+          PD_WITH_SCRATCH(softmax)),
     REDUCING("SparseReduceSum", "{number}", reduce_sum),
     REDUCING("SparseReduceMax", "{real}", reduce_max),
 };

@@ -1,4 +1,6 @@
 // Strings to bucket numbers.
+#include <stdio.h>
+
 #include "server/kernels/support.h"
 #include "server/kernels/text/hashes.h"
 
@@ -11,10 +13,17 @@ typedef struct bucket_job {
   uint64_t *out;
 } bucket_job;
 
+// An integer counts as its decimal digits, for the op that the graph optimiser makes of AsString and a hash.
+static pd_bytes text_of(const pd_tensor *tensor, int64_t element, char digits[static 24]) {
+  if (tensor->dtype == PD_STRING) return pd_tensor_string(tensor, element);
+  return (pd_bytes){digits, (size_t)snprintf(digits, 24, "%" PRId64, pd_tensor_int(tensor, element))};
+}
+
 static void hash_range(void *context, int64_t begin, int64_t end) {
   const bucket_job *job = context;
+  char digits[24];
   for (int64_t i = begin; i < end; i++) {
-    pd_bytes text = pd_tensor_string(job->texts, i);
+    pd_bytes text = text_of(job->texts, i, digits);
     uint64_t hash = job->method == FINGERPRINT ? pd_fingerprint(text)
                     : job->method == MURMUR    ? pd_murmur_hash(text)
                                                : pd_keyed_hash(job->key, text);
@@ -47,6 +56,8 @@ static pd_status *to_buckets(pd_context *context) {
 
 static const pd_op_def ops[] = {
     PD_OP("StringToHashBucketFast", "input:string -> output:int64", "num_buckets:int>=1",
+          HASHING(FINGERPRINT)),
+    PD_OP("_TensorToHashBucketFast", "input:T -> output:int64", "T:type{signed} num_buckets:int>=1",
           HASHING(FINGERPRINT)),
     PD_OP("StringToHashBucket", "string_tensor:string -> output:int64", "num_buckets:int>=1",
           HASHING(MURMUR)),

@@ -38,3 +38,11 @@ def layer_norm(op):
     for shapes in [((3,), (3,), (3,)), ((2, 3), (3,), (2,)), ((2, 3), (1, 3), (1, 3))]:
         yield Case(*(op.values(tf.float32, shape) for shape in shapes))
     yield Case(*(op.values(tf.float32, shape) for shape in ((2, 3), (2,), (2,))), refused_with="INVALID_ARGUMENT")
+
+
+@cases("_TensorToHashBucketFast")
+def hashed_integers(op):
+    for dtype in (tf.int8, tf.int16, tf.int32, tf.int64):  # stock lists the unsigned types, but refuses them
+        yield Case(op.special_values(dtype), num_buckets=1 << 40)
+    for shape in [(), (0,), (3, 5)]:
+        yield Case(op.values(tf.int64, shape, -1e12, 1e12), num_buckets=7)
