@@ -28,6 +28,11 @@ static const pd_op_def ops[] = {
           "transpose_a:bool=false transpose_b:bool=false T:type{" TYPES
           "} grad_a:bool=false grad_b:bool=false",
           .compute = matmul),
+    // Its factors are dense; a_is_sparse and b_is_sparse are hints too.
+    PD_OP("SparseMatMul", "a:Ta b:Tb -> product:float32",
+          "transpose_a:bool=false transpose_b:bool=false a_is_sparse:bool=false b_is_sparse:bool=false "
+          "Ta:type{bfloat16,float32}=float32 Tb:type{bfloat16,float32}=float32",
+          .compute = matmul),
     PD_OP("BatchMatMul", "x:T y:T -> output:T", "T:type{" TYPES "}" BATCH_ATTRS, .compute = batch_matmul),
     PD_OP("BatchMatMulV2", "x:T y:T -> output:T", "T:type{" TYPES "}" BATCH_ATTRS,
           .compute = broadcast_matmul),

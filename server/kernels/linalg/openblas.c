@@ -2,6 +2,7 @@
 // here, and __real_NAME is the original: see linalg.mk.
 #include <pthread.h>
 #include <stdlib.h>
+#include <string.h>
 
 void *__real_blas_memory_alloc(int position);
 void *__wrap_blas_memory_alloc(int position);
@@ -9,6 +10,8 @@ void __real_blas_memory_free(void *buffer);
 void __wrap_blas_memory_free(void *buffer);
 void __real_gotoblas_dynamic_init(void);
 void __wrap_gotoblas_dynamic_init(void);
+void __wrap__gfortran_concat_string(size_t size, char *to, size_t first_size, const char *first,
+                                    size_t second_size, const char *second);
 
 // Each call borrows a work buffer from a table that has no lock, so two threads could get the same one and
 // compute wrong results. Every build's table has at least this many.
@@ -44,4 +47,13 @@ void __wrap_gotoblas_dynamic_init(void) {
     setenv("OPENBLAS_CORETYPE", "Haswell", 0);
 #endif
   __real_gotoblas_dynamic_init();
+}
+
+// Joins two texts and pads with spaces. It is all that LAPACK needs of the Fortran runtime.
+void __wrap__gfortran_concat_string(size_t size, char *to, size_t first_size, const char *first,
+                                    size_t second_size, const char *second) {
+  memset(to, ' ', size);
+  memcpy(to, first, first_size < size ? first_size : size);
+  if (first_size < size)
+    memcpy(to + first_size, second, second_size < size - first_size ? second_size : size - first_size);
 }

@@ -153,6 +153,44 @@ double pd_upper_gamma(double a, double x) {
   return incomplete_gamma(a, x, true);
 }
 
+// The series and the continued fraction above, differentiated by a term by term, without their scale.
+static double unscaled_gamma_slope(double a, double x) {
+  double scale_slope = log(x) - pd_digamma(a);
+  if (x < a + 1) {
+    double term = 1 / a, rate = scale_slope - 1 / a, size = term, sum = term * rate;
+    for (int i = 1; i < MOST_TERMS && term > size * DBL_EPSILON; i++) {
+      term *= x / (a + i);
+      rate -= 1 / (a + i);
+      size += term;
+      sum += term * rate;
+    }
+    return sum;
+  }
+  // The rates are derivatives of logarithms.
+  fraction tail = fraction_start(x + 1 - a);
+  double upper_rate = -1 / tail.upper, lower_rate = 0, rate = upper_rate;
+  for (int i = 1; i < MOST_TERMS; i++) {
+    double upper_slope = i * (1 - (a - i) * upper_rate) / tail.upper - 1,
+           divisor_slope = i * (1 + (a - i) * lower_rate) * tail.lower - 1;
+    bool moved = fraction_extend(&tail, i * (a - i), x + 2 * i + 1 - a);
+    upper_rate = upper_slope / tail.upper;
+    lower_rate = -divisor_slope * tail.lower;
+    rate += upper_rate + lower_rate;
+    if (!moved && !(fabs(upper_rate + lower_rate) > 4 * DBL_EPSILON * fabs(rate))) break;
+  }
+  return (rate - scale_slope) / tail.value;
+}
+
+double pd_gamma_sample_slope(double a, double sample) {
+  if (sample == 0 || isinf(sample)) return 0;
+  return a > 0 && sample > 0 ? -sample * unscaled_gamma_slope(a, sample) : NAN;
+}
+
+double pd_lower_gamma_slope(double a, double x) {
+  double slope = pd_gamma_sample_slope(a, x);
+  return slope ? -slope * exp((a - 1) * log(x) - x - pd_log_gamma(a)) : 0;
+}
+
 // Converges quickly below the mean. `rest` is 1 - x.
 static double beta_below_mean(double a, double b, double x, double rest) {
   fraction own = fraction_start(1);

@@ -18,6 +18,10 @@ double pd_lower_gamma(double a, double x);
 double pd_upper_gamma(double a, double x);
 double pd_incomplete_beta(double a, double b, double x);
 
+// The derivative of pd_lower_gamma by a, and that of a gamma-distributed sample by its shape.
+double pd_lower_gamma_slope(double a, double x);
+double pd_gamma_sample_slope(double a, double sample);
+
 // Bessel functions of order 0 or 1.
 double pd_bessel_j(int order, double x);
 double pd_bessel_y(int order, double x);

@@ -18,6 +18,8 @@ SLOW_BINARY_OP(polygamma, pd_polygamma(x, y));
 SLOW_BINARY_OP(zeta, pd_hurwitz_zeta(x, y));
 SLOW_BINARY_OP(lower_gamma, pd_lower_gamma(x, y));
 SLOW_BINARY_OP(upper_gamma, pd_upper_gamma(x, y));
+SLOW_BINARY_OP(lower_gamma_slope, pd_lower_gamma_slope(x, y));
+SLOW_BINARY_OP(gamma_sample_slope, pd_gamma_sample_slope(x, y));
 
 #define BESSEL_OPS(order)                                                       \
   SLOW_UNARY_OP(i##order, pd_scaled_bessel_i(order, x) * exp(fabs((double)x))); \
@@ -72,6 +74,9 @@ static const pd_op_def ops[] = {
     BINARY("Zeta", "x:T q:T", zeta_op),
     BINARY("Igamma", "a:T x:T", lower_gamma_op),
     BINARY("Igammac", "a:T x:T", upper_gamma_op),
+    BINARY("IgammaGradA", "a:T x:T", lower_gamma_slope_op),
+    PD_OP("RandomGammaGrad", "alpha:T sample:T -> output:T", "T:type{float32,float64}",
+          .compute = pd_binary_compute, .data = &gamma_sample_slope_op),
     PD_OP("Betainc", "a:T b:T x:T -> z:T", "T:type{float32,float64}", .compute = incomplete_beta),
     UNARY("BesselI0", i0_op),
     UNARY("BesselI1", i1_op),

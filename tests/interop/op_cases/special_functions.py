@@ -37,6 +37,17 @@ def binary(op):
         yield Case(first(tf.float32, left), op.values(tf.float32, right, 0.1, 12))
 
 
+@cases("IgammaGradA", "RandomGammaGrad")
+def gamma_slopes(op):
+    for dtype in op.types():
+        yield Case(op.values(dtype, (300,), 0.05, 9), op.values(dtype, (300,), 0.01, 12), tolerance=10)
+        edges = np.array([np.nan, -1, 0, 0.5, 1, 2, 3, 7], dtype.as_numpy_dtype)
+        yield Case(edges[1:, np.newaxis], edges, tolerance=10)
+    yield Case(op.values(tf.float64, (300,), 20, 60), op.values(tf.float64, (300,), 20, 60), tolerance=10)
+    for left, right in [(shape, shape) for shape in SHAPES] + BROADCASTS[:-1]:
+        yield Case(op.values(tf.float32, left, 0.1, 4), op.values(tf.float32, right, 0.1, 4), tolerance=10)
+
+
 @cases("Betainc")
 def incomplete_beta(op):
     def case(dtype, a, b, x, high=8):
