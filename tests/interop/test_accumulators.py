@@ -53,9 +53,12 @@ def test_wrong_dense_calls(form, stock, worker):
     apply, take, set_step, count = FORMS[form]
     good = np.ones((2, 3), np.float32)
     calls = [Call(apply, LATE, wrong) for wrong in (good.T, good[0], good, good[:1])]
-    calls += [Call(apply, np.int64([1, 2]), good), Call(apply, np.int64(-1), good.T), Call(set_step, np.int64([1]))]
-    calls += [Call(take, n, dtype=tf.float32) for n in (0, -1, [1])] + [Call(count)]
+    calls += [Call(apply, np.int64(-1), good.T), Call(set_step, np.int64([1]))]
+    calls += [Call(take, n, dtype=tf.float32) for n in (0, -1)] + [Call(count)]
     assert compare((stock, worker), calls, form, dtype=tf.float32, shape=[None, 3]) == 3
+    accumulator = Resource(worker, form, dtype=tf.float32, shape=[None, 3])
+    for fatal_to_stock in (Call(apply, np.int64([1, 2]), good), Call(take, [1], dtype=tf.float32)):
+        assert accumulator.outcome(fatal_to_stock) == "INVALID_ARGUMENT"
 
 
 @pytest.mark.parametrize(("dtype", "reduction"), TYPES)
