@@ -50,7 +50,8 @@ pd_run_head pd_call_head(const pd_call *call) {
   return (pd_run_head){.handle = pd_bytes_of(call->subgraph->handle),
                        .has_step = call->spec.graph_count != 0,
                        .step_id = call->spec.step_id,
-                       .graph_count = call->spec.graph_count};
+                       .graph_count = call->spec.graph_count,
+                       .previous_step_id = call->previous_step_id};
 }
 
 // ---- Ending ----
@@ -62,6 +63,18 @@ void pd_call_release(pd_call *call) {
   pd_free(call);
 }
 
+// A failure counts only if nothing has been learnt since the call began.
+static void move_mark(pd_call *call, pd_code code) {
+  pd_sequence_mark *mark = call->subgraph->mark;
+  if (!mark || call->spec.graph_count || code == PD_INVALID_ARGUMENT) return;
+  if (code == PD_OK) {
+    mark->previous_step_id = pd_result_step_id(call->result);
+  } else {
+    atomic_compare_exchange_strong(&mark->previous_step_id, &call->previous_step_id,
+                                   code == PD_ABORTED ? 0 : PD_STEP_IN_DOUBT);
+  }
+}
+
 // Consumes `status`.
 static void finish(pd_call *call, pd_status *status) {
   pd_client *client = call->subgraph->client;
@@ -69,6 +82,7 @@ static void finish(pd_call *call, pd_status *status) {
   pd_cancel_remove(&client->closing, &call->on_closing);
   pd_cancel_remove(&call->cancel, &call->on_cancel);
   if (!status) status = pd_result_check(call->result);
+  move_mark(call, pd_status_code(status));
   if (status) pd_result_free(call->result);
   call->done(call->spec.context, status, status ? NULL : call->result);
   pd_call_release(call);
@@ -170,6 +184,7 @@ static pd_status *new_call(pd_subgraph *subgraph, const pd_run_spec *spec, pd_do
     pd_free(call);
     return pd_out_of_memory();
   }
+  if (subgraph->mark) call->previous_step_id = subgraph->mark->previous_step_id;
   pd_cancel_init(&call->cancel);
   atomic_fetch_add(&subgraph->refs, 1);
   *out_call = call;

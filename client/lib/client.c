@@ -271,5 +271,9 @@ void pd_client_release(pd_client *client) {
   pd_table_drain(&client->star_calls);
   pthread_cond_destroy(&client->idle);
   pthread_mutex_destroy(&client->mutex);
+  for (pd_sequence_mark *next; client->marks; client->marks = next) {
+    next = client->marks->next;
+    pd_free(client->marks);
+  }
   pd_free(client);
 }

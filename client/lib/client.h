@@ -13,6 +13,13 @@
 #include "common/rpc/client.h"
 #include "common/star/connection.h"
 
+// What a client's calls on one collective key give as their previous step id.
+typedef struct pd_sequence_mark {
+  struct pd_sequence_mark *next;
+  int64_t key;
+  _Atomic int64_t previous_step_id;
+} pd_sequence_mark;
+
 struct pd_client {
   // Read-only.
   pd_address address;
@@ -33,6 +40,7 @@ struct pd_client {
   pd_star_connection *star;
   pd_table star_calls;
   uint32_t last_star_id;
+  pd_sequence_mark *marks;
   int busy;  // what closing must wait for: calls, posted tasks, the connecting thread and the Star connection
   pthread_cond_t idle;
 
@@ -44,6 +52,7 @@ struct pd_subgraph {
   pd_client *client;
   char *handle;
   pd_writer registration;  // a RegisterGraphRequest; empty if somebody else registered it
+  pd_sequence_mark *mark;  // the client's; NULL without a collective key
 };
 
 struct pd_call {
@@ -57,6 +66,7 @@ struct pd_call {
   pd_task withdrawal;
   struct event *deadline;
   bool registered_again;
+  int64_t previous_step_id;
 
   // Under the client's mutex.
   pd_link waiting;

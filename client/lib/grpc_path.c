@@ -18,6 +18,8 @@ static bool next_request(void *context, pd_writer *request) {
 
 static pd_status *read_fetches(pd_call *call, pd_reader reply, pd_arena *scratch) {
   for (pd_field field; pd_read_field(&reply, &field);) {
+    if (field.tag == PD_TAG(PD_STEP_ID_FIELD, VARINT))
+      pd_result_set_step_id(call->result, (int64_t)field.value);
     if (field.tag != PD_TAG(PD_FETCHES_FIELD, BYTES)) continue;
     pd_chunk chunk;
     char *space;

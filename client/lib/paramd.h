@@ -192,7 +192,11 @@ typedef struct pd_subgraph_spec {
   // Each list ends with NULL, or is NULL. Every run must give all the feeds, and gets all the fetches.
   const char *const *feeds, *const *fetches, *const *targets;
   bool clear_devices;  // run every node on CPU:0, instead of refusing those that are placed on another task
-  void *reserved[4];
+  // For a graph with collective ops: any number but 0, the same on all members of the group. Each run then
+  // takes the next step id of the sequence that they share. PD_ABORTED means that the sequence has changed
+  // and nothing has run; all members get it once, and must agree again on where they are.
+  int64_t collective_key;
+  void *reserved[3];
 } pd_subgraph_spec;
 
 pd_status *pd_register(pd_client *client, const pd_subgraph_spec *spec, pd_subgraph **out_subgraph);
@@ -217,6 +221,9 @@ size_t pd_result_count(const pd_result *result);
 const pd_value *pd_result_at(const pd_result *result, size_t index);        // in the order of their arrival
 const pd_value *pd_result_find(const pd_result *result, const char *name);  // NULL if there is none
 void pd_result_free(pd_result *result);                                     // accepts NULL
+
+// The id that the run took from its collective key's sequence, or 0.
+int64_t pd_result_step_id(const pd_result *result);
 
 // Memory of yours that a fetch is read straight into. A fetch that does not fit fails the call with
 // PD_OUT_OF_RANGE, although the graph has run.

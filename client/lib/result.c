@@ -15,6 +15,7 @@ struct pd_result {
   fetch **whole;  // in the order of their arrival
   size_t count, capacity;
   size_t begun;
+  int64_t step_id;
   fetch *unfinished;  // that of the latest chunk first
   pd_arena arena;
 };
@@ -93,6 +94,14 @@ pd_status *pd_result_check(const pd_result *result) {
   return result->unfinished
              ? pd_error(PD_INTERNAL, "the daemon sent only a part of '%s'", result->unfinished->value.name)
              : NULL;
+}
+
+void pd_result_set_step_id(pd_result *result, int64_t id) {
+  result->step_id = id;
+}
+
+int64_t pd_result_step_id(const pd_result *result) {
+  return result->step_id;
 }
 
 size_t pd_result_count(const pd_result *result) {

@@ -11,5 +11,7 @@ PD_MUST_USE pd_status *pd_result_add_chunk(pd_result *result, const pd_chunk *ch
                                            char **out_space);
 void pd_result_chunk_arrived(pd_result *result);
 
+void pd_result_set_step_id(pd_result *result, int64_t id);
+
 // Fails unless every fetch that has begun is whole.
 PD_MUST_USE pd_status *pd_result_check(const pd_result *result);

@@ -51,6 +51,7 @@ static pd_status *on_frame(void *context, const pd_star_header *header, pd_bytes
   pthread_mutex_unlock(&client->mutex);
   if (!call) return NULL;  // it was cancelled
   if (header->type == PD_STAR_DONE) {
+    pd_result_set_step_id(call->result, pd_star_read_step_id(meta));
     pd_call_attempt_ended(call, pd_star_read_done(meta));
     return NULL;
   }

@@ -31,12 +31,25 @@ static size_t count_names(const char *const *names) {
   return count;
 }
 
+static pd_status *find_mark(pd_client *client, int64_t key, pd_sequence_mark **out_mark) {
+  pthread_mutex_lock(&client->mutex);
+  pd_sequence_mark **at = &client->marks;
+  while (*at && (*at)->key != key) at = &(*at)->next;
+  if (!*at) *at = pd_calloc(1, sizeof **at);
+  if (*at) (*at)->key = key;
+  *out_mark = *at;
+  pthread_mutex_unlock(&client->mutex);
+  return *out_mark ? NULL : pd_out_of_memory();
+}
+
 pd_status *pd_register(pd_client *client, const pd_subgraph_spec *spec, pd_subgraph **out_subgraph) {
   PD_REQUIRE(client && spec, "the client or the spec is NULL");
   PD_REQUIRE(!spec->builder != !spec->graph_def, "give either a builder or a GraphDef");
   const void *graph_def = spec->graph_def;
   size_t size = spec->graph_def_size;
   if (spec->builder) PD_TRY(pd_builder_graph_def(spec->builder, &graph_def, &size));
+  pd_sequence_mark *mark = NULL;
+  if (spec->collective_key) PD_TRY(find_mark(client, spec->collective_key, &mark));
   Paramd__V1__RegisterGraphRequest request = {
       PROTOBUF_C_MESSAGE_INIT(&paramd__v1__register_graph_request__descriptor),
       .graph_def = {size, (uint8_t *)graph_def},
@@ -46,7 +59,8 @@ pd_status *pd_register(pd_client *client, const pd_subgraph_spec *spec, pd_subgr
       .fetches = (char **)spec->fetches,
       .n_targets = count_names(spec->targets),
       .targets = (char **)spec->targets,
-      .clear_devices = spec->clear_devices};
+      .clear_devices = spec->clear_devices,
+      .collective_key = spec->collective_key};
   pd_writer registration = {0};
   pd_write_message(&registration, &request.base);
   pd_arena arena = {0};
@@ -59,6 +73,7 @@ pd_status *pd_register(pd_client *client, const pd_subgraph_spec *spec, pd_subgr
     pd_writer_clear(&registration);
   } else {
     (*out_subgraph)->registration = registration;
+    (*out_subgraph)->mark = mark;
   }
   return status;
 }

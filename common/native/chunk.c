@@ -1,6 +1,6 @@
 #include "common/native/chunk.h"
 
-enum { HANDLE = 1, STEP = 2, LAST = 4 };                                // RunGraphRequest
+enum { HANDLE = 1, STEP = 2, LAST = 4, PREVIOUS_STEP_ID = 5 };          // RunGraphRequest
 enum { STEP_ID = 1, GRAPH_COUNT = 2 };                                  // Step
 enum { NAME = 1, DTYPE = 2, SHAPE = 3, DEAD = 4, SIZE = 5, DATA = 6 };  // TensorChunk
 
@@ -12,6 +12,7 @@ pd_status *pd_read_run_head(pd_reader message, pd_arena *arena, pd_run_head *out
   for (pd_field field; pd_read_field(&message, &field);) {
     if (field.tag == PD_TAG(HANDLE, BYTES)) PD_TRY(pd_reader_join(field.body, arena, &out_head->handle));
     if (field.tag == PD_TAG(LAST, VARINT)) out_head->last = field.value;
+    if (field.tag == PD_TAG(PREVIOUS_STEP_ID, VARINT)) out_head->previous_step_id = (int64_t)field.value;
     if (field.tag != PD_TAG(STEP, BYTES)) continue;
     out_head->has_step = true;
     for (pd_field part; pd_read_field(&field.body, &part);) {
@@ -26,6 +27,7 @@ pd_status *pd_read_run_head(pd_reader message, pd_arena *arena, pd_run_head *out
 void pd_write_run_head(pd_writer *writer, const pd_run_head *head) {
   if (head->handle.size) pd_write_bytes_field(writer, HANDLE, head->handle);
   pd_write_number_field(writer, LAST, head->last);
+  pd_write_number_field(writer, PREVIOUS_STEP_ID, (uint64_t)head->previous_step_id);
   if (!head->has_step) return;
   uint64_t id = (uint64_t)head->step_id, count = (uint64_t)(int64_t)head->graph_count;
   pd_write_field_header(writer, STEP,

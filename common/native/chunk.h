@@ -16,6 +16,10 @@ enum { PD_MAX_TENSOR_NAME = 2048 };
 
 // The repeated TensorChunk fields of RunGraphRequest and RunGraphResponse.
 enum { PD_FEEDS_FIELD = 3, PD_FETCHES_FIELD = 1 };
+enum { PD_STEP_ID_FIELD = 2 };  // of RunGraphResponse
+
+// The previous step id of a caller that does not know how its last call ended.
+enum { PD_STEP_IN_DOUBT = -1 };
 
 // "x:0" gives "x", so that the two spellings compare equal.
 static inline pd_bytes pd_short_tensor_name(pd_bytes name) {
@@ -27,7 +31,7 @@ static inline pd_bytes pd_short_tensor_name(pd_bytes name) {
 typedef struct pd_run_head {
   pd_bytes handle;
   bool has_step, last;
-  int64_t step_id;
+  int64_t step_id, previous_step_id;
   int32_t graph_count;
 } pd_run_head;
 

@@ -1,6 +1,6 @@
 #include "common/star/frame.h"
 
-enum { CODE = 1, MESSAGE = 2 };  // the fields of a DONE frame's meta
+enum { CODE = 1, MESSAGE = 2, STEP_ID = 3 };  // the fields of a DONE frame's meta
 
 // Returns where the header is, for end_meta.
 static size_t begin_frame(pd_writer *writer, pd_star_type type, uint32_t call, size_t payload_size) {
@@ -33,6 +33,18 @@ void pd_star_write_done(pd_writer *writer, uint32_t call, const pd_status *statu
   end_meta(writer, header_at);
 }
 
+void pd_star_write_stepped(pd_writer *writer, uint32_t call, int64_t step_id) {
+  size_t header_at = begin_frame(writer, PD_STAR_DONE, call, 0);
+  pd_write_number_field(writer, STEP_ID, (uint64_t)step_id);
+  end_meta(writer, header_at);
+}
+
+void pd_star_write_peer(pd_writer *writer, pd_bytes meta, size_t payload_size) {
+  size_t header_at = begin_frame(writer, PD_STAR_PEER, 0, payload_size);
+  pd_write_raw(writer, meta);
+  end_meta(writer, header_at);
+}
+
 void pd_star_write_tensor(pd_writer *writer, uint32_t call, pd_outgoing *tensor) {
   while (!pd_outgoing_is_sent(tensor)) {
     size_t header_at = begin_frame(writer, PD_STAR_CHUNK, call, pd_chunk_data_size(tensor));
@@ -54,4 +66,12 @@ pd_status *pd_star_read_done(pd_bytes meta) {
   return code ? pd_error(code <= PD_UNAUTHENTICATED ? (pd_code)code : PD_UNKNOWN, "%.*s",
                          PD_BYTES_ARGS(message))
               : NULL;
+}
+
+int64_t pd_star_read_step_id(pd_bytes meta) {
+  pd_reader reader = pd_reader_of(meta);
+  for (pd_field field; pd_read_field(&reader, &field);) {
+    if (field.tag == PD_TAG(STEP_ID, VARINT)) return (int64_t)field.value;
+  }
+  return 0;
 }

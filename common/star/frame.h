@@ -25,7 +25,8 @@ typedef enum pd_star_type {
   PD_STAR_CHUNK = 2,  // meta: a TensorChunk without data, which is the payload
   PD_STAR_START = 3,  // all feeds have been sent
   PD_STAR_CANCEL = 4,
-  PD_STAR_DONE = 5,  // meta: the status
+  PD_STAR_DONE = 5,  // meta: the status, or the id that the run took from a sequence
+  PD_STAR_PEER = 6,  // between the members of a collective group, in both directions
 } pd_star_type;
 
 // Followed by the meta and then the payload.
@@ -44,8 +45,14 @@ void pd_star_write_signal(pd_writer *writer, pd_star_type type, uint32_t call); 
 void pd_star_write_run(pd_writer *writer, uint32_t call, const pd_run_head *head);
 void pd_star_write_done(pd_writer *writer, uint32_t call, const pd_status *status);
 
+void pd_star_write_stepped(pd_writer *writer, uint32_t call, int64_t step_id);  // a DONE without an error
+
+// The caller writes the payload next.
+void pd_star_write_peer(pd_writer *writer, pd_bytes meta, size_t payload_size);
+
 // All of its chunks. The writer borrows content that has no owner.
 void pd_star_write_tensor(pd_writer *writer, uint32_t call, pd_outgoing *tensor);
 
 // The status in a DONE frame's meta.
 PD_MUST_USE pd_status *pd_star_read_done(pd_bytes meta);
+int64_t pd_star_read_step_id(pd_bytes meta);
