@@ -44,6 +44,26 @@ pd_status *pd_file_error(const char *action, const char *path) {
   return pd_error(code_of(error), "cannot %s %s: %s", action, path, strerror_r(error, reason, sizeof reason));
 }
 
+// For a file or directory that could not be made. TensorFlow makes directories with the mode 755 whatever the
+// umask, so the usual cause is a chief that runs as another user and got there first.
+static pd_status *creation_error(const char *action, const char *path) {
+  bool denied = errno == EACCES;
+  pd_status *status = pd_file_error(action, path);
+  char *parent = denied ? pd_directory_of(path) : NULL;
+  struct stat about;
+  if (parent && stat(parent, &about) == 0 && about.st_uid != geteuid() && !(about.st_mode & S_IWGRP)) {
+    pd_status *explained = pd_error(
+        PD_PERMISSION_DENIED,
+        "%s; only user %u may write in %s, and paramd is user %u. If TensorFlow made that directory, see "
+        "\"Checkpoints and users\" in paramd's deployment.md",
+        pd_status_message(status), about.st_uid, parent, geteuid());
+    pd_status_release(status);
+    status = explained;
+  }
+  pd_free(parent);
+  return status;
+}
+
 pd_status *pd_file_open(const char *path, int *out_descriptor, uint64_t *out_size) {
   PD_TRY(pd_file_root_check_derived(path));
   int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
@@ -114,7 +134,7 @@ pd_status *pd_directory_sync(const char *path) {
 
 static pd_status *make_directory(pd_file_set *set, const char *path) {
   if (access(path, F_OK) == 0) return NULL;
-  if (mkdir(path, 0777) != 0) return errno == EEXIST ? NULL : pd_file_error("make the directory", path);
+  if (mkdir(path, 0777) != 0) return errno == EEXIST ? NULL : creation_error("make the directory", path);
   if (!set->first_made) set->first_made = strlen(path);
   char *parent = pd_directory_of(path);
   pd_status *status = parent ? pd_directory_sync(parent) : pd_out_of_memory();
@@ -187,7 +207,7 @@ pd_status *pd_file_set_create(pd_file_set *set, const char *path, pd_new_file **
   pd_new_file *file = add_file(set, NULL, path);
   if (!file) return pd_out_of_memory();
   file->descriptor = open(file->from, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-  if (file->descriptor < 0) return pd_file_error("create", path);
+  if (file->descriptor < 0) return creation_error("create", path);
   file->is_new = true;
   *out_file = file;
   return NULL;

@@ -82,8 +82,8 @@ class Process:
 class Daemon(Process):
     """A listening paramd. Leaving the `with` block sends SIGTERM and requires exit 0, so sanitizers are heard."""
 
-    def __init__(self, *flags, env=None):
-        super().__init__([PARAMD, *flags], env)
+    def __init__(self, *flags, env=None, wrapper=()):
+        super().__init__([*wrapper, PARAMD, *flags], env)
         self._killed = False
         try:
             self.address = self.wait_for_log(r"listening on (\S+)\n")[1]
