@@ -28,6 +28,7 @@ typedef struct pd_daemon {
   struct pd_snapshots *snapshots;  // NULL without --state-dir
   struct pd_rpc_server *server;
   struct pd_worker_service *worker;
+  struct pd_eager_contexts *eager;
   struct pd_native_service *native;
 } pd_daemon;
 

@@ -17,12 +17,14 @@
   PART(lifetime)  /* signals, --idle-exit and draining */                   \
   PART(runtime)   /* network threads, peers, pool and store */              \
   PART(admission) /* back-pressure */                                       \
+  PART(observe)   /* HTTP, and the log of long waits */                     \
   PART(state)     /* loads --state-dir; its stop takes the last snapshot */ \
   PART(port)      /* the gRPC port; once it has stopped, nothing runs */    \
   PART(worker)    /* WorkerService */                                       \
   PART(eager)     /* EagerService */                                        \
   PART(native)    /* paramd.v1 and Star */                                  \
   PART(snapshots) /* on a timer and on request */                           \
+  PART(reports)   /* the profiler's services, and what HTTP shows */        \
   PART(health)    /* probes the gRPC port */                                \
   PART(serving)   /* takes calls; its stop fails those that still wait */   \
   PART(systemd)   /* readiness, status and watchdog */
@@ -45,6 +47,7 @@ static pd_status *configure(pd_daemon *daemon, int argc, char **argv) {
   pd_settings *settings = &daemon->settings;
   PD_TRY(pd_settings_load(argc - 1, argv + 1, environ, settings));
   if (settings->help || settings->version) return NULL;
+  pd_log_configure((pd_log_level)settings->log_level, (pd_log_format)settings->log_format);
   if (settings->threads < 0) settings->threads = pd_usable_cores();
   PD_TRY(pd_identity_resolve(settings, getenv("TF_CONFIG"), &daemon->identity));
   for (size_t i = 0; i < PD_COUNT_OF(parts); i++) {

@@ -55,6 +55,16 @@ const pd_setting pd_setting_table[] = {
     {"tls-server-name", "NAME", TEXT(tls_server_name),
      "the name in other daemons' certificates (default: the host in each address)"},
 
+    HEADING("Observing"),
+    {"http", "[HOST:]PORT", TEXT(http),
+     "serve the status page, /metrics, /healthz and /readyz (default: off)"},
+    {"log-level", "debug|info|warning|error", CHOICE(log_level), "the least that is logged",
+     .fallback = "info"},
+    {"log-format", "auto|text|json|journal", CHOICE(log_format), "auto is journal under systemd, else text",
+     .fallback = "auto"},
+    {"log-waits-after", "TIME", DURATION(log_waits_after, 0), "log each wait that lasts this long, once",
+     .fallback = "60s"},
+
     HEADING("Settings"),
     {"config", "FILE", PATH(config), "read settings from this file", .scope = PD_NOT_IN_FILE},
     {"check-config", "", SWITCH(check_config), "check the settings, print them and exit",

@@ -23,6 +23,10 @@ typedef struct pd_settings {
   int64_t snapshot_interval;
   int snapshot_keep;
 
+  const char *http;
+  int log_level, log_format;  // pd_log_level and pd_log_format
+  int64_t log_waits_after;
+
   const char *config;
   bool check_config, help, version;
 

@@ -3,18 +3,16 @@
 #include "server/daemon.h"
 #include "server/service/eager/service.h"
 
-static pd_eager_service *service;
-
 static pd_status *start(pd_daemon *daemon) {
-  return pd_eager_service_new(daemon->runtime, daemon->server, &service);
+  return pd_eager_service_new(daemon->runtime, daemon->server, &daemon->eager);
 }
 
-static void tick(PD_UNUSED pd_daemon *daemon) {
-  pd_eager_service_expire(service, pd_now());
+static void tick(pd_daemon *daemon) {
+  pd_eager_service_expire(daemon->eager, pd_now());
 }
 
-static pd_status *stop(PD_UNUSED pd_daemon *daemon) {
-  pd_eager_service_free(service);
+static pd_status *stop(pd_daemon *daemon) {
+  pd_eager_service_free(daemon->eager);
   return NULL;
 }
 

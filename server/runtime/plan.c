@@ -1,6 +1,7 @@
 #include "server/runtime/plan.h"
 
 #include "common/base/alloc.h"
+#include "server/runtime/catalog.h"
 #include "server/runtime/function.h"
 #include "server/runtime/graph.h"
 #include "server/runtime/runtime.h"
@@ -239,6 +240,7 @@ static void free_plan(pd_plan *plan) {
 
 void pd_plan_release(pd_plan *plan) {
   if (!plan || atomic_fetch_sub(&plan->refs, 1) != 1) return;
+  pd_catalog_remove(plan);
   for (const pd_function *function = plan->reached; function; function = function->next) {
     if (function->plan && function->plan != plan) free_plan(function->plan);
   }

@@ -58,13 +58,14 @@ typedef struct pd_frame_plan {
 
 typedef struct pd_plan {
   atomic_int refs;
-  atomic_uint runs;
+  _Atomic uint64_t runs;
   pd_frame_plan *root;
   pd_kernel **kernels;  // one reference for each node
   uint32_t kernel_count;
   pd_table sent_keys;
   const struct pd_function *function;  // whose body it is, or NULL
   struct pd_function *reached;         // of an outermost plan: all that it can call, with their plans
+  struct pd_catalog_entry *catalog_entry;
   pd_arena arena;
 } pd_plan;
 

@@ -3,6 +3,7 @@
 #include "common/base/alloc.h"
 #include "common/base/log.h"
 #include "common/base/text.h"
+#include "server/runtime/catalog.h"
 #include "server/runtime/runtime.h"
 
 // A master registers one graph for each set of feeds and fetches, and never deregisters.
@@ -186,6 +187,7 @@ pd_status *pd_session_add_graph(pd_session *session, const char *handle, pd_plan
   pd_bytes name = pd_bytes_of(handle);
   graph *added = pd_malloc(sizeof *added + name.size + 1), *evicted = NULL;
   if (!added) return pd_out_of_memory();
+  pd_catalog_add(plan, "partition", handle, session->handle);
   added->plan = pd_plan_retain(plan);
   memcpy(added->handle, handle, name.size + 1);
   pthread_mutex_lock(&session->mutex);

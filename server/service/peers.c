@@ -8,11 +8,13 @@
 #include "common/base/log.h"
 #include "common/base/system.h"
 #include "common/base/table.h"
+#include "common/base/text.h"
 #include "common/cluster/device_name.h"
 #include "common/rpc/client.h"
 #include "common/wire/message.h"
 #include "server/runtime/rendezvous.h"
 #include "server/service/worker_codec.h"
+#include "server/trace/transfers.h"
 #include "tensorflow/worker.pb-c.h"
 
 #define FIRST_REPORT (2 * PD_SECOND)
@@ -35,6 +37,10 @@ typedef struct peer {
   bool reported;
   uint64_t *incarnations;  // of its CPUs, as last asked for
   size_t device_count;
+  _Atomic uint64_t transfers, received_bytes;
+  uint64_t errors;
+  pd_status *last_error;
+  int64_t error_time;
   struct peer *next_to_probe;  // for pd_peers_check
 } peer;
 
@@ -52,6 +58,7 @@ typedef struct tensor_call {
   peer *peer;
   pd_remote_receive *receive;
   int64_t request_id;
+  int64_t start;    // 0 unless transfers were watched
   int open_device;  // the sender's ordinal if the key leaves its incarnation open, else -1
   bool asked;       // the peer for its incarnations
   char key[];       // with that incarnation filled in
@@ -66,6 +73,7 @@ static void free_peer(peer *own) {
   pd_free(own->address);
   pd_free(own->name);
   pd_free(own->incarnations);
+  pd_status_release(own->last_error);
   pd_free(own);
 }
 
@@ -105,6 +113,13 @@ static void start_side_call(peer *own, const char *path, pd_writer *request, pd_
   if (status) done(own, status, (pd_reader){0});
 }
 
+static void note_error_locked(peer *own, pd_status *status) {
+  pd_status_release(own->last_error);
+  own->last_error = pd_status_retain(status);
+  own->error_time = pd_now();
+  own->errors++;
+}
+
 // ---- Receiving ----
 
 // A lost acknowledgement only leaves the peer's copy until the step is cleaned up.
@@ -123,8 +138,35 @@ static void acknowledge(peer *own, int64_t request_id) {
 
 static pd_status *ask_for_incarnations(tensor_call *call);
 
+static void note_outcome(const tensor_call *call, pd_status *status, const pd_tensor *tensor) {
+  peer *own = call->peer;
+  if (status) {
+    if (pd_cancel_reason(call->receive->cancel)) return;  // not the peer's fault
+    pthread_mutex_lock(&own->peers->mutex);
+    note_error_locked(own, status);
+    pthread_mutex_unlock(&own->peers->mutex);
+    return;
+  }
+  size_t bytes = tensor ? pd_tensor_bytes(tensor) : 0;
+  atomic_fetch_add_explicit(&own->transfers, 1, memory_order_relaxed);
+  atomic_fetch_add_explicit(&own->received_bytes, bytes, memory_order_relaxed);
+  if (!call->start) return;
+  pd_transfer transfer = {.method = "RecvTensor",
+                          .step_id = call->receive->step_id,
+                          .start = call->start,
+                          .end = pd_now(),
+                          .bytes = bytes};
+  pd_bytes key = call->receive->key;
+  transfer.from = pd_text_take(&key, ';');
+  pd_text_take(&key, ';');
+  transfer.to = pd_text_take(&key, ';');
+  transfer.name = pd_text_take(&key, ';');
+  pd_transfer_report(&transfer);
+}
+
 static void finish_call(tensor_call *call, pd_status *status, pd_tensor *tensor, bool require_ack) {
   peer *own = call->peer;
+  note_outcome(call, status, tensor);
   if (pd_status_code(status) == PD_UNAVAILABLE && status != pd_cancel_reason(call->receive->cancel)) {
     status = pd_status_prefix(status, "receiving from %s at %s", own->name, own->address);
   }
@@ -230,7 +272,10 @@ static pd_status *start_call(peer *own, pd_remote_receive *receive) {
   if (!incarnation) PD_TRY(pd_device_name_parse(device, &name));
   tensor_call *call = pd_malloc(sizeof *call + receive->key.size);
   if (!call) return pd_out_of_memory();
-  *call = (tensor_call){.peer = own, .receive = receive, .open_device = name.ordinal};
+  *call = (tensor_call){.peer = own,
+                        .receive = receive,
+                        .start = pd_transfers_are_watched() ? pd_now() : 0,
+                        .open_device = name.ordinal};
   memcpy(call->key, receive->key.data, receive->key.size);
   pd_status *status = request_tensor(call);
   if (status) pd_free(call);
@@ -264,6 +309,7 @@ static void on_probed(void *context, pd_status *status, PD_UNUSED pd_reader repl
            own->name, own->address, (int)((pd_now() - own->unreachable_since) / PD_SECOND),
            pd_status_message(status));
     own->reported = true;
+    note_error_locked(own, status);
   }
   pthread_mutex_unlock(&own->peers->mutex);
   pd_status_release(status);
@@ -310,6 +356,18 @@ void pd_peers_check(pd_peers *peers) {
     next = to_probe->next_to_probe;
     start_side_call(to_probe, PD_WORKER_METHOD("GetStatus"), &(pd_writer){0}, on_probed);
   }
+}
+
+void pd_peers_each(pd_peers *peers, void (*visit)(void *context, const pd_peer_facts *facts), void *context) {
+  pthread_mutex_lock(&peers->mutex);
+  for (pd_table_entry *entry = NULL; (entry = pd_table_next(&peers->by_address, entry));) {
+    const peer *own = peer_of(entry);
+    visit(context,
+          &(pd_peer_facts){own->name, own->address, pd_rpc_channel_is_connected(own->channel), own->calls,
+                           own->transfers, own->received_bytes, own->errors, pd_status_code(own->last_error),
+                           pd_status_message(own->last_error), own->error_time});
+  }
+  pthread_mutex_unlock(&peers->mutex);
 }
 
 pd_status *pd_peers_new(pd_rpc *rpc, pd_peers **out_peers) {

@@ -17,5 +17,19 @@ void pd_peers_free(pd_peers *peers);
 
 pd_transport *pd_peers_transport(pd_peers *peers);
 
+// A peer that steps have asked for tensors in the last 10 minutes.
+typedef struct pd_peer_facts {
+  const char *name, *address;
+  bool is_connected;
+  int calls_in_flight;
+  uint64_t transfers, received_bytes, errors;
+  pd_code error_code;  // of the last error; PD_OK if there has been none
+  const char *error_message;
+  int64_t error_time;
+} pd_peer_facts;
+
+// Visits them with a lock held that no receive can start or end without.
+void pd_peers_each(pd_peers *peers, void (*visit)(void *context, const pd_peer_facts *facts), void *context);
+
 // Call about once a second, from one thread. Also closes the channels that have long been unused.
 void pd_peers_check(pd_peers *peers);

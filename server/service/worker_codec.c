@@ -5,6 +5,7 @@ enum {  // RunGraphRequest
   STEP_ID = 2,
   SEND = 3,
   RECV_KEY = 4,
+  EXEC_OPTS = 5,
   IS_PARTIAL = 6,
   IS_LAST_PARTIAL_RUN = 7,
   SESSION_HANDLE = 8,
@@ -13,6 +14,7 @@ enum {  // RunGraphRequest
   RUN_REQUEST_ID = 11,
 };
 enum { RECV = 1, STATUS_CODE = 5, STATUS_MESSAGE = 6 };              // RunGraphResponse
+enum { RECORD_TIMELINE = 3, RECORD_PARTITION_GRAPHS = 4 };           // ExecutorOpts
 enum { NAME = 1, NAMED_TENSOR = 2 };                                 // NamedTensorProto
 enum { RECV_STEP_ID = 1, RENDEZVOUS_KEY = 2, RECV_REQUEST_ID = 7 };  // RecvTensorRequest
 enum { TENSOR = 1, IS_DEAD = 2, REQUIRE_ACK = 5 };                   // RecvTensorResponse
@@ -45,6 +47,14 @@ static pd_status *read_feeds_and_fetches(pd_reader message, pd_arena *arena, pd_
   return NULL;
 }
 
+static pd_status *read_executor_options(pd_reader message, pd_run_graph_request *request) {
+  for (pd_field field; pd_read_field(&message, &field);) {
+    if (field.tag == PD_TAG(RECORD_TIMELINE, VARINT)) request->record_timeline = field.value;
+    if (field.tag == PD_TAG(RECORD_PARTITION_GRAPHS, VARINT)) request->record_partition_graphs = field.value;
+  }
+  return pd_reader_check(&message, "ExecutorOpts");
+}
+
 pd_status *pd_read_run_graph_request(pd_reader message, pd_arena *arena, pd_run_graph_request *out_request) {
   pd_run_graph_request *request = out_request;
   *request = (pd_run_graph_request){0};
@@ -64,6 +74,7 @@ pd_status *pd_read_run_graph_request(pd_reader message, pd_arena *arena, pd_run_
       case PD_TAG(IS_LAST_PARTIAL_RUN, VARINT): request->is_last_partial_run = field.value; break;
       case PD_TAG(STORE_ERRORS, VARINT): request->store_errors_in_response_body = field.value; break;
       case PD_TAG(SESSION_CREATED, VARINT): session_created = field.value; break;
+      case PD_TAG(EXEC_OPTS, BYTES): PD_TRY(read_executor_options(field.body, request)); break;
       case PD_TAG(SEND, BYTES): request->feed_count++; break;
       case PD_TAG(RECV_KEY, BYTES): request->fetch_count++; break;
       default: break;

@@ -16,6 +16,7 @@ typedef struct pd_run_graph_request {
   pd_bytes graph_handle;
   int64_t step_id, request_id;
   bool is_partial, is_last_partial_run, store_errors_in_response_body;
+  bool record_timeline, record_partition_graphs;
   size_t feed_count, fetch_count;
   pd_named_tensor *feeds;
   pd_bytes *fetch_keys;  // copied to the arena
@@ -33,6 +34,7 @@ PD_MUST_USE pd_status *pd_read_recv_tensor_request(pd_reader message, pd_arena *
                                                    pd_recv_tensor_request *out_request);
 
 // The parts of a RunGraphResponse.
+enum { PD_RUN_STEP_STATS = 2, PD_RUN_PARTITION_GRAPH = 4 };
 void pd_write_fetched(pd_writer *writer, pd_bytes key, pd_tensor *tensor);
 void pd_write_run_error(pd_writer *writer, const pd_status *status);
 

@@ -6,6 +6,7 @@
 
 #include "common/base/alloc.h"
 #include "server/runtime/executor.h"
+#include "server/service/observe/step_stats.h"
 #include "server/service/worker_codec.h"
 #include "server/service/worker_service.h"
 
@@ -20,6 +21,7 @@ typedef struct execution {
   pd_step *step;      // held for as long as the execution
   pd_status *status;  // of the run; set before `ended` fires
   pd_cancel ended;    // its reason is the run's error, or else pd_would_block(): a fetch would wait for ever
+  pd_step_stats *stats;  // if it is traced
 } execution;
 
 typedef struct run_call run_call;
@@ -48,6 +50,7 @@ struct run_call {
 static void release_execution(execution *own) {
   if (!own || atomic_fetch_sub(&own->refs, 1) != 1) return;
   if (own->step) pd_step_release(own->step);
+  pd_step_stats_free(own->stats);
   pd_plan_release(own->plan);
   pd_session_release(own->session);
   pd_status_release(own->status);
@@ -63,12 +66,17 @@ static void on_run_done(void *context, pd_status *status) {
   release_execution(own);
 }
 
+static void on_node(void *context, const pd_node_event *event) {
+  pd_step_stats_add(((execution *)context)->stats, event);
+}
+
 static pd_status *new_execution(pd_runtime *runtime, const pd_run_graph_request *request,
                                 execution **out_execution) {
   execution *own = *out_execution = pd_calloc(1, sizeof *own);
   if (!own) return pd_out_of_memory();
   own->refs = 1;
   pd_cancel_init(&own->ended);
+  if (request->record_timeline) PD_TRY(pd_step_stats_new(&own->stats));
   PD_TRY(pd_runtime_find_session(runtime, request->session_handle, &own->session));
   own->plan = pd_session_find_graph(own->session, request->graph_handle);
   return own->plan ? NULL : pd_unknown_graph(request->graph_handle);
@@ -155,6 +163,13 @@ static pd_status *join_step(pd_worker_service *service, run_call *call, bool *ou
 
 // ---- Answering ----
 
+static void write_trace(const run_call *call, pd_writer *reply) {
+  const execution *own = call->execution;
+  if (own->stats) pd_write_step_stats(reply, PD_RUN_STEP_STATS, own->stats, own->plan, own->session);
+  if (call->request.record_partition_graphs)
+    pd_write_partition_graph(reply, PD_RUN_PARTITION_GRAPH, own->plan, own->session);
+}
+
 // Consumes `status`.
 static void answer(run_call *call, pd_status *status) {
   const pd_run_graph_request *request = &call->request;
@@ -165,13 +180,14 @@ static void answer(run_call *call, pd_status *status) {
     pd_tensor_release(call->fetches[i].tensor);
     pd_status_release(call->fetches[i].status);
   }
+  if (!status && call->waits_for_end) write_trace(call, &reply);
   release_execution(call->execution);
   if (status && request->store_errors_in_response_body) {
     pd_write_run_error(&reply, status);
-    pd_status_release(status);
-    status = NULL;
+    pd_rpc_answer_in_body(call->rpc, status, &reply);
+  } else {
+    pd_rpc_answer(call->rpc, status, &reply);
   }
-  pd_rpc_answer(call->rpc, status, &reply);
 }
 
 static pd_status *outcome(const run_call *call) {
@@ -268,8 +284,12 @@ static void start(run_call *call, bool is_first) {
   if (call->waits_for_end) pd_cancel_add_or_run(&own->ended, &call->on_end, on_end);
   if (is_first) {
     atomic_fetch_add(&own->refs, 1);
-    pd_run_start(&(pd_run_options){
-        .plan = own->plan, .session = own->session, .step = own->step, .done = on_run_done, .context = own});
+    pd_run_start(&(pd_run_options){.plan = own->plan,
+                                   .session = own->session,
+                                   .step = own->step,
+                                   .done = on_run_done,
+                                   .observe = own->stats ? on_node : NULL,
+                                   .context = own});
   }
   stop_awaiting_one(call);
 }

@@ -8,6 +8,7 @@
 #include "common/base/text.h"
 #include "common/wire/message.h"
 #include "server/service/cluster_codec.h"
+#include "server/service/observe/step_stats.h"
 #include "server/service/unary.h"
 #include "server/service/worker_codec.h"
 #include "tensorflow/worker.pb-c.h"
@@ -147,6 +148,7 @@ static const pd_rpc_method methods[] = {
     {PD_WORKER_METHOD("CleanupGraph"), handle_clean_up_step},
     {PD_WORKER_METHOD("CleanupAll"), handle_clean_up_containers},
     {PD_WORKER_METHOD("RecvTensor"), pd_handle_recv_tensor},
+    {PD_WORKER_METHOD("Logging"), pd_handle_logging},
     {PD_WORKER_METHOD("MarkRecvFinished"), handle_mark_received},
 };
 

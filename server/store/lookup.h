@@ -64,6 +64,9 @@ bool pd_lookup_is_large(const pd_lookup *table);
 PD_MUST_USE pd_status *pd_packed_table_new(const pd_resource_key *key, const pd_lookup_spec *spec,
                                            pd_resource **out_table);
 
+// What its index takes, besides `keys` and `values`. Needs the lock.
+size_t pd_packed_table_index_bytes(const pd_lookup *table);
+
 // Fills an empty table with the first `count` keys and values. A key may repeat with the same value. With
 // another it is FAILED_PRECONDITION, and `*out_conflict` is its position.
 PD_MUST_USE pd_status *pd_packed_table_fill(pd_lookup *table, const pd_tensor *keys, const pd_tensor *values,

@@ -44,6 +44,11 @@ static slot *slot_of(const packed_table *own, const void *keys, int64_t i) {
   return probe(own, hash_of(&own->base, keys, i), keys, i);
 }
 
+size_t pd_packed_table_index_bytes(const pd_lookup *table) {
+  const packed_table *own = (const packed_table *)table;
+  return own->slots ? (own->mask + 1) * sizeof(slot) : 0;
+}
+
 static void find(const pd_lookup *table, const void *keys, int64_t count, int64_t *out_rows) {
   const packed_table *own = (const packed_table *)table;
   for (int64_t first = 0; first < count; first += PREFETCHED) {

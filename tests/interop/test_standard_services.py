@@ -37,7 +37,14 @@ def test_reflection(daemon, version):
     ]
     listing, by_symbol, by_file, absent = reflect(GrpcClient(daemon.address).channel, *questions, version=version)
     services = {fields(service, 1)[0] for service in fields(fields(listing, SERVICES)[0], 1)}
-    assert services == {b"paramd.v1.Paramd", b"tensorflow.WorkerService", b"tensorflow.eager.EagerService", b"grpc.health.v1.Health"}
+    assert services == {
+        b"paramd.v1.Paramd",
+        b"paramd.v1.Monitor",
+        b"tensorflow.ProfilerService",
+        b"tensorflow.WorkerService",
+        b"tensorflow.eager.EagerService",
+        b"grpc.health.v1.Health",
+    }
     assert (file_in(by_symbol).service[0].name, file_in(by_file).package) == ("Paramd", "tensorflow")
     assert fields(fields(absent, ERROR)[0], 1) == [grpc.StatusCode.NOT_FOUND.value[0]]
 

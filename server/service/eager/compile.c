@@ -4,6 +4,7 @@
 #include <xxhash.h>
 
 #include "common/wire/message.h"
+#include "server/runtime/catalog.h"
 #include "server/runtime/function.h"
 
 // An op with more is a constant, whose value should go when its handle does.
@@ -191,6 +192,10 @@ static pd_status *find_or_compile(compilation *own, bool may_block, pd_program *
   PD_TRY(compile(own, &program));
   // Each send and receive has a key that never comes again.
   bool is_kept = has_functions || !(is_large || own->op->def->flags & PD_OP_UNSHARED);
+  if (is_kept) {
+    pd_catalog_add(program.plan, own->op ? "eager op" : "function", own->operation->name,
+                   own->context->session->handle);
+  }
   pd_status *status = is_kept ? pd_programs_add(cache, key, &program) : NULL;
   if (status) {
     pd_plan_release(program.plan);

@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "common/native/chunk.h"
 #include "common/wire/message.h"
+#include "server/runtime/catalog.h"
 #include "server/snapshot/graph_source.h"
 
 // Clients need not deregister. One whose graph has been dropped registers it again.
@@ -128,6 +129,7 @@ static pd_status *find_or_compile(pd_native_graphs *graphs, const Paramd__V1__Re
   if (*out_graph) return NULL;
   PD_TRY(index_feeds(draft));
   PD_TRY(pd_plan_compile(graphs->session, def, &draft->plan));
+  pd_catalog_add(draft->plan, "paramd.v1", draft->signature.handle, "");
   pd_resource *source = NULL;
   if (graphs->keeps_sources) PD_TRY(make_source(request, draft->signature.handle, &source));
   *out_graph = add(graphs, draft, source);

@@ -1,0 +1,185 @@
+// A report in Prometheus's text format.
+#include "server/service/observe/parts.h"
+#include "server/service/observe/report.h"
+
+enum { MAX_LABELS = 4 };
+
+// Takes its samples from `source`, a member of the report, or one of a member, as in "memory.by_kind":
+//   a number  is the one sample;
+//   an object has one for each member, whose key is the first label;
+//   a list    has one for each row, in its `field`, with the `labels` from the fields of those names.
+typedef struct metric {
+  const char *name, *type, *help, *source, *field;
+  const char *labels[MAX_LABELS];
+} metric;
+
+#define COUNTER(name, help, ...) \
+  { "paramd_" name "_total", "counter", help, .source = __VA_ARGS__ }
+#define GAUGE(name, help, ...) \
+  { "paramd_" name, "gauge", help, .source = __VA_ARGS__ }
+// Names need not be unique: isolated sessions and eager clients each have their own.
+#define RESOURCE(field)               \
+  "resources", field, {               \
+    "kind", "container", "name", "id" \
+  }
+#define PEER(field)   \
+  "peers", field, {   \
+    "name", "address" \
+  }
+
+static const metric metrics[] = {
+    GAUGE("uptime_seconds", "Time since the daemon started.", "uptime_seconds"),
+    {"process_cpu_seconds_total", "counter", "CPU time of all threads.", .source = "cpu_seconds"},
+    {"process_resident_memory_bytes", "gauge", "Resident memory.", .source = "memory.resident_bytes"},
+    GAUGE("memory_bytes", "Memory that the allocator counts, by what holds it.", "memory.by_kind", NULL,
+          {"kind"}),
+    GAUGE("memory_budget_bytes", "The limit on that memory.", "memory.budget_bytes"),
+    COUNTER("runs", "Runs of graphs, functions and eager ops.", "runs"),
+    GAUGE("sessions", "Graph-mode sessions.", "live.sessions"),
+    GAUGE("contexts", "Eager contexts.", "live.contexts"),
+    GAUGE("graphs", "Compiled graphs, functions and eager ops.", "live.graphs"),
+    GAUGE("steps", "Steps that are running, or have not been cleaned up.", "live.steps"),
+    GAUGE("resources", "Variables, tables, queues and accumulators.", "live.resources"),
+    GAUGE("waits", "Operations that wait for something.", "live.waits"),
+    GAUGE("waits_by_kind", "The same, by what they wait for.", "waits_by_kind", NULL, {"kind"}),
+    GAUGE("held_back", "Messages that are left unread until there is memory for them.", "live.held_back"),
+    COUNTER("delayed_reads", "Messages that have been held back.", "delayed_reads"),
+    GAUGE("profiling", "Whether a profile is being recorded.", "profiling"),
+    COUNTER("calls", "Calls that have ended.", "calls", "calls", {"method"}),
+    COUNTER("received_bytes", "Bytes of requests.", "calls", "received_bytes", {"method"}),
+    COUNTER("sent_bytes", "Bytes of answers.", "calls", "sent_bytes", {"method"}),
+    GAUGE("resource_bytes", "Size of the largest and busiest resources.", RESOURCE("bytes")),
+    GAUGE("resource_items", "Entries of tables, elements of queues and gradients.", RESOURCE("items")),
+    COUNTER("resource_reads", "Ops that read the resource.", RESOURCE("reads")),
+    COUNTER("resource_writes", "Ops that wrote the resource.", RESOURCE("writes")),
+    COUNTER("resource_read_bytes", "Bytes that they read.", RESOURCE("read_bytes")),
+    COUNTER("resource_written_bytes", "Bytes that they wrote.", RESOURCE("written_bytes")),
+    GAUGE("peer_connected", "Whether there is a connection to the peer.", PEER("connected")),
+    COUNTER("peer_transfers", "Tensors fetched from the peer.", PEER("transfers")),
+    COUNTER("peer_received_bytes", "Bytes of those tensors.", PEER("received_bytes")),
+    COUNTER("peer_errors", "Calls to the peer that failed.", PEER("errors")),
+};
+
+// The format has escapes for three characters. Other controls become the text \xNN, since people print this.
+static void write_label_value(pd_writer *writer, const char *text) {
+  for (const uint8_t *at = (const uint8_t *)text; *at; at++) {
+    bool is_c1_control = at[0] == 0xC2 && at[1] < 0xA0;
+    at += is_c1_control;
+    if (*at == '\\' || *at == '"' || *at == '\n') {
+      pd_write_printed(writer, "\\%c", *at == '\n' ? 'n' : *at);
+    } else if (is_c1_control || *at < 0x20 || *at == 0x7F) {
+      pd_write_printed(writer, "\\\\x%02x", *at);
+    } else {
+      pd_write_raw(writer, (pd_bytes){(const char *)at, 1});
+    }
+  }
+}
+
+static void write_number(pd_writer *writer, const json_t *value) {
+  if (json_is_real(value)) {
+    pd_write_printed(writer, "%.14g", json_real_value(value));
+  } else {
+    pd_write_printed(writer, "%" JSON_INTEGER_FORMAT, json_integer_value(value) + json_is_true(value));
+  }
+}
+
+// Starts a sample's line, and leaves its braces open.
+static void write_labels(pd_writer *writer, const char *name, const char *const *labels, const json_t *row) {
+  pd_write_printed(writer, "%s{", name);
+  for (size_t i = 0; i < MAX_LABELS && labels[i]; i++) {
+    const json_t *value = json_object_get(row, labels[i]);
+    pd_write_printed(writer, "%s%s=\"", i ? "," : "", labels[i]);
+    json_is_string(value) ? write_label_value(writer, json_string_value(value)) : write_number(writer, value);
+    pd_write_text(writer, "\"");
+  }
+}
+
+static void end_sample(pd_writer *writer, const char *closing, const json_t *value) {
+  pd_write_text(writer, closing);
+  write_number(writer, value);
+  pd_write_text(writer, "\n");
+}
+
+static void write_heading(pd_writer *writer, const char *name, const char *type, const char *help) {
+  pd_write_printed(writer, "# HELP %s %s\n# TYPE %s %s\n", name, help, name, type);
+}
+
+static void write_metric(pd_writer *writer, const metric *own, const json_t *report) {
+  json_t *source = (json_t *)report, *item;
+  for (pd_bytes path = pd_bytes_of(own->source); path.size;) {
+    pd_bytes key = pd_text_take(&path, '.');
+    source = json_object_getn(source, key.data, key.size);
+  }
+  write_heading(writer, own->name, own->type, own->help);
+  if (!own->labels[0]) {
+    pd_write_text(writer, own->name);
+    end_sample(writer, " ", source);
+  }
+  const char *key;
+  json_object_foreach(source, key, item) {
+    pd_write_printed(writer, "%s{%s=\"%s\"", own->name, own->labels[0], key);
+    end_sample(writer, "} ", item);
+  }
+  size_t index;
+  json_array_foreach(source, index, item) {
+    const json_t *value = json_object_get(item, own->field);
+    if (!value) continue;
+    write_labels(writer, own->name, own->labels, item);
+    end_sample(writer, "} ", value);
+  }
+}
+
+static const char *const by_method[] = {"method", NULL};
+
+static void write_errors(pd_writer *writer, const json_t *calls) {
+  static const char name[] = "paramd_call_errors_total";
+  write_heading(writer, name, "counter", "Calls that failed, also with the error in the answer's body.");
+  size_t index;
+  const char *code;
+  json_t *row, *count;
+  json_array_foreach(calls, index, row) {
+    json_object_foreach(json_object_get(row, "errors"), code, count) {
+      write_labels(writer, name, by_method, row);
+      pd_write_printed(writer, ",code=\"%s\"", code);
+      end_sample(writer, "} ", count);
+    }
+  }
+}
+
+#define DURATION "paramd_call_duration_seconds"
+
+static void write_durations(pd_writer *writer, const json_t *calls, const json_t *bounds) {
+  write_heading(writer, DURATION, "histogram", "From the arrival of a call to its answer, waiting included.");
+  size_t index, bucket;
+  json_t *row, *count;
+  json_array_foreach(calls, index, row) {
+    if (!json_integer_value(json_object_get(row, "calls"))) continue;
+    json_int_t so_far = 0;
+    json_array_foreach(json_object_get(row, "latency"), bucket, count) {
+      const json_t *bound = json_array_get(bounds, bucket);
+      so_far += json_integer_value(count);
+      write_labels(writer, DURATION "_bucket", by_method, row);
+      pd_write_text(writer, ",le=\"");
+      bound ? write_number(writer, bound) : pd_write_text(writer, "+Inf");
+      pd_write_printed(writer, "\"} %" JSON_INTEGER_FORMAT "\n", so_far);
+    }
+    write_labels(writer, DURATION "_sum", by_method, row);
+    end_sample(writer, "} ", json_object_get(row, "seconds"));
+    write_labels(writer, DURATION "_count", by_method, row);
+    end_sample(writer, "} ", json_object_get(row, "calls"));
+  }
+}
+
+void pd_write_metrics(pd_writer *writer, const json_t *report) {
+  write_heading(writer, "paramd_info", "gauge", "The version and the task.");
+  write_labels(writer, "paramd_info", (const char *const[]){"version", "task", NULL}, report);
+  pd_write_text(writer, "} 1\n");
+  for (size_t i = 0; i < PD_COUNT_OF(metrics); i++) write_metric(writer, &metrics[i], report);
+
+  const json_t *oldest = json_array_get(json_object_get(report, "waits"), 0);
+  write_heading(writer, "paramd_longest_wait_seconds", "gauge", "Age of the oldest wait, or 0.");
+  end_sample(writer, "paramd_longest_wait_seconds ", json_object_get(oldest, "age_seconds"));
+  const json_t *calls = json_object_get(report, "calls");
+  write_errors(writer, calls);
+  write_durations(writer, calls, json_object_get(report, "latency_bounds_seconds"));
+}

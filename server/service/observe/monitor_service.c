@@ -1,0 +1,88 @@
+#include "common/base/system.h"
+#include "paramd/v1/monitor.pb-c.h"
+#include "server/service/observe/parts.h"
+#include "server/service/observe/profile_formats.h"
+#include "server/service/observe/services.h"
+#include "server/service/unary.h"
+
+#define DEFAULT_DURATION (600 * PD_SECOND)
+#define MAX_DURATION_MS ((uint64_t)30 * 24 * 3600 * 1000)
+enum { REPORT_JSON = 1 };
+
+pd_status *pd_observatory_report(const pd_observatory *observatory, size_t limit, json_t **out_report) {
+  if (!observatory->sources) return pd_error(PD_UNAVAILABLE, "paramd is starting or stopping");
+  return pd_report_make(observatory->sources, limit, out_report);
+}
+
+static pd_status *get_report(void *observatory, const void *message, pd_writer *reply) {
+  const Paramd__V1__GetReportRequest *request = message;
+  json_t *report;
+  PD_TRY(pd_observatory_report(observatory, request->limit ? request->limit : PD_REPORT_ROWS, &report));
+  pd_writer text = {0};
+  pd_write_report(&text, report);
+  json_decref(report);
+  pd_write_part(reply, REPORT_JSON, &text);
+  pd_writer_clear(&text);
+  return NULL;
+}
+
+static pd_status *start_profile(void *observatory, const void *message, PD_UNUSED pd_writer *reply) {
+  const Paramd__V1__StartProfileRequest *request = message;
+  bool is_all = request->level == PARAMD__V1__PROFILE_LEVEL__PROFILE_LEVEL_ALL;
+  PD_REQUIRE(is_all || !request->level, "there is no profile level %d", (int)request->level);
+  int64_t duration = (int64_t)PD_MIN(request->max_duration_ms, MAX_DURATION_MS) * PD_MILLISECOND;
+  pd_profile_options options = {
+      .level = is_all ? PD_PROFILE_ALL : PD_PROFILE_EXPENSIVE,
+      .max_thread_events = request->max_thread_events ? request->max_thread_events : PD_DEFAULT_THREAD_EVENTS,
+      .max_duration = duration ? duration : DEFAULT_DURATION};
+  return pd_profile_start(observatory, &options);
+}
+
+static pd_status *stop_profile(void *observatory, PD_UNUSED const void *request, PD_UNUSED pd_writer *reply) {
+  return pd_profile_stop(observatory);
+}
+
+static pd_status *collect_profile(void *context, PD_UNUSED const void *request, pd_writer *reply) {
+  const pd_observatory *observatory = context;
+  pd_recording *recording;
+  PD_TRY(pd_profile_collect(observatory, &recording));
+  pd_status *status = pd_write_profile(reply, recording, observatory->task);
+  pd_recording_free(recording);
+  return status;
+}
+
+// In the call's arena.
+typedef struct report_call {
+  pd_task task;
+  pd_observatory *observatory;
+  pd_rpc_call *call;
+} report_call;
+
+static void report_on_loop(pd_task *task) {
+  const report_call *own = PD_CONTAINER_OF(task, report_call, task);
+  pd_serve_unary(own->observatory, own->call, &paramd__v1__get_report_request__descriptor, get_report, NULL);
+}
+
+static void handle_get_report(void *observatory, pd_rpc_call *call) {
+  report_call *own = pd_arena_alloc(pd_rpc_arena(call), 1, sizeof *own);
+  if (!own) {
+    pd_rpc_answer(call, pd_out_of_memory(), NULL);
+    return;
+  }
+  *own = (report_call){.observatory = observatory, .call = call};
+  pd_loop_post(own->observatory->loop, &own->task, report_on_loop);
+}
+
+// Sorting a large profile takes a second, which would hold up /healthz on the loop.
+#define FILE_POOL ((pd_observatory *)service)->file_pool
+PD_UNARY_HANDLER(start_profile, paramd__v1__start_profile_request__descriptor, NULL)
+PD_UNARY_HANDLER(stop_profile, paramd__v1__stop_profile_request__descriptor, NULL)
+PD_UNARY_HANDLER(collect_profile, paramd__v1__collect_profile_request__descriptor, FILE_POOL)
+
+pd_status *pd_add_monitor_service(pd_rpc_server *server, pd_observatory *observatory) {
+  static const pd_rpc_method methods[] = {{"/paramd.v1.Monitor/GetReport", handle_get_report},
+                                          {"/paramd.v1.Monitor/StartProfile", handle_start_profile},
+                                          {"/paramd.v1.Monitor/StopProfile", handle_stop_profile},
+                                          {"/paramd.v1.Monitor/CollectProfile", handle_collect_profile}};
+  return pd_rpc_server_add(server, methods, PD_COUNT_OF(methods), observatory);
+}

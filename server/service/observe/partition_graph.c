@@ -1,0 +1,112 @@
+// A plan as a GraphDef again, for RunOptions.output_partition_graphs. Keeping each registered graph for this
+// would double the memory of its constants.
+#include "common/tensor/codec.h"
+#include "server/runtime/outline.h"
+#include "server/runtime/session.h"
+#include "server/service/observe/parts.h"
+#include "server/service/observe/step_stats.h"
+
+// A larger constant is described by its type and shape alone.
+#define MAX_SHOWN_CONSTANT (64 * PD_KIB)
+
+enum { NODE = 1, NAME = 1, OP = 2, INPUT = 3, DEVICE = 4, ATTR = 5, KEY = 1, VALUE = 2 };
+enum { LIST = 1, FUNC_IN_LIST = 9, TENSOR_DTYPE = 1, TENSOR_SHAPE = 2 };
+// Of AttrValue and, apart from functions, of its ListValue.
+static const uint32_t value_fields[PD_ATTR_KIND_COUNT] = {
+    [PD_ATTR_STRING] = 2, [PD_ATTR_INT] = 3,   [PD_ATTR_FLOAT] = 4,  [PD_ATTR_BOOL] = 5,
+    [PD_ATTR_TYPE] = 6,   [PD_ATTR_SHAPE] = 7, [PD_ATTR_TENSOR] = 8, [PD_ATTR_FUNC] = 10};
+
+typedef struct scratch {
+  pd_writer node, attr, value, inner;
+} scratch;
+
+static void write_shape(pd_writer *writer, uint32_t number, pd_dims dims) {
+  pd_write_field_header(writer, number, pd_shape_encoded_size(dims));
+  pd_shape_encode(writer, dims);
+}
+
+static void write_item(pd_writer *writer, uint32_t number, pd_attr_kind kind, const pd_attr_item *item) {
+  if (kind == PD_ATTR_FLOAT) {
+    pd_write_varint(writer, PD_TAG(number, FIXED32));
+    pd_write_raw(writer, (pd_bytes){(const char *)&item->real, sizeof item->real});
+  } else if (kind == PD_ATTR_SHAPE) {
+    write_shape(writer, number, item->shape);
+  } else if (kind == PD_ATTR_STRING || kind == PD_ATTR_FUNC) {
+    pd_write_bytes_field(writer, number, item->bytes);
+  } else {
+    pd_write_present_number(writer, number, (uint64_t)item->number);
+  }
+}
+
+// A kernel does not keep a tensor attr, but a constant gives it out. One that is made only when it runs asks
+// for the pool, and is left without a value.
+static void write_constant(pd_writer *proto, const pd_kernel *kernel) {
+  pd_tensor *value = NULL;
+  if (kernel->input_count || kernel->output_count != 1 || !kernel->compute) return;
+  pd_status_release(kernel->compute(&(pd_context){.kernel = kernel, .outputs = &value}));
+  pd_write_number_field(proto, TENSOR_DTYPE, kernel->outputs[0].dtype);
+  if (value && pd_tensor_encoded_size(value) <= MAX_SHOWN_CONSTANT) {
+    pd_writer whole = {0};
+    pd_tensor_encode(&whole, value);
+    char *space = whole.failed ? NULL : pd_write_space(proto, pd_writer_size(&whole));
+    if (space) pd_writer_flatten(&whole, space);
+    proto->failed |= !space;
+    pd_writer_clear(&whole);
+  } else if (value) {
+    write_shape(proto, TENSOR_SHAPE, pd_tensor_dims(value));
+  }
+  pd_tensor_release(value);
+}
+
+static void write_attr(scratch *own, const pd_kernel *kernel, size_t index) {
+  const pd_attr_decl *decl = &kernel->attrs.decls[index];
+  const pd_attr_value *value = &kernel->attrs.values[index];
+  uint32_t number = value_fields[decl->kind];
+  if (decl->kind == PD_ATTR_TENSOR) {
+    if (decl->is_list) return;
+    write_constant(&own->inner, kernel);
+    pd_write_part(&own->value, number, &own->inner);
+  } else if (decl->is_list) {
+    for (size_t i = 0; i < value->count; i++)
+      write_item(&own->inner, decl->kind == PD_ATTR_FUNC ? FUNC_IN_LIST : number, decl->kind,
+                 &value->items[i]);
+    pd_write_part(&own->value, LIST, &own->inner);
+  } else if (value->count) {
+    write_item(&own->value, number, decl->kind, value->items);
+  }
+  pd_write_bytes_field(&own->attr, KEY, pd_bytes_of(decl->name));
+  pd_write_part(&own->attr, VALUE, &own->value);
+  pd_write_part(&own->node, ATTR, &own->attr);
+}
+
+static void write_node(scratch *own, const pd_outline_node *outlined, const pd_session *session) {
+  const pd_kernel *kernel = outlined->node->kernel;
+  pd_write_text(&own->inner, outlined->node->name);
+  pd_write_text_part(&own->node, NAME, &own->inner);
+  pd_write_bytes_field(&own->node, OP, pd_bytes_of(kernel->op->def->name));
+  for (uint32_t i = 0; i < outlined->input_count; i++) {
+    pd_write_input_name(&own->inner, outlined->inputs[i]);
+    pd_write_text_part(&own->node, INPUT, &own->inner);
+  }
+  pd_write_raw(&own->inner, session->device_prefix);
+  pd_write_printed(&own->inner, "%d", kernel->device);
+  pd_write_text_part(&own->node, DEVICE, &own->inner);
+  for (size_t i = 0; i < kernel->attrs.count; i++) write_attr(own, kernel, i);
+}
+
+void pd_write_partition_graph(pd_writer *writer, uint32_t number, const pd_plan *plan,
+                              const pd_session *session) {
+  pd_outline outline = {0};
+  pd_status *status = pd_outline_add(&outline, plan);
+  pd_writer graph = {.failed = status != NULL};
+  scratch own = {0};
+  for (const pd_outline_node *node = outline.first; node && !graph.failed; node = node->next) {
+    write_node(&own, node, session);
+    pd_write_part(&graph, NODE, &own.node);
+  }
+  pd_write_part(writer, number, &graph);
+  pd_writer *writers[] = {&graph, &own.node, &own.attr, &own.value, &own.inner};
+  for (size_t i = 0; i < PD_COUNT_OF(writers); i++) pd_writer_clear(writers[i]);
+  pd_status_release(status);
+  pd_outline_clear(&outline);
+}

@@ -1,0 +1,34 @@
+// Writing nested messages whose sizes are not known beforehand, and text that clients chose.
+#pragma once
+
+#include "common/base/text.h"
+#include "common/wire/writer.h"
+
+// Copies `part`, which has no loans, into a field, and empties it for the next use. Clear it in the end.
+static inline void pd_write_part(pd_writer *writer, uint32_t number, pd_writer *part) {
+  pd_write_bytes_field(writer, number, (pd_bytes){part->bytes, part->size});
+  writer->failed |= part->failed;
+  part->size = 0;
+}
+
+// Likewise for a string field, which a receiver refuses unless it is UTF-8.
+static inline void pd_write_text_part(pd_writer *writer, uint32_t number, pd_writer *text) {
+  pd_text_make_utf8(text->bytes, text->size);
+  pd_write_part(writer, number, text);
+}
+
+static inline void pd_write_text(pd_writer *writer, const char *text) {
+  pd_write_raw(writer, pd_bytes_of(text));
+}
+
+// Printed pieces are cut to 255 bytes, so names go through pd_write_text.
+void pd_write_printed(pd_writer *writer, const char *format, ...) PD_PRINTF(2, 3);
+
+// Writes a field even if it is 0, as a member of a oneof needs.
+static inline void pd_write_present_number(pd_writer *writer, uint32_t number, uint64_t value) {
+  pd_write_varint(writer, PD_TAG(number, VARINT));
+  pd_write_varint(writer, value);
+}
+
+// What to add to a time from pd_now to get nanoseconds since 1970.
+int64_t pd_unix_offset(void);

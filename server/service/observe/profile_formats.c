@@ -1,0 +1,187 @@
+#include "server/service/observe/profile_formats.h"
+
+#include <inttypes.h>
+
+#include "common/wire/message.h"
+#include "paramd/v1/monitor.pb-c.h"
+#include "server/service/observe/parts.h"
+
+// ---- paramd.v1.Profile ----
+
+enum { LABELS = 5, TRACKS = 6 };
+typedef enum column { LABEL = 2, START, DURATION, STEP_ID, BYTES, THREAD } column;
+enum { TRACK_NAME = 1 };
+
+static uint64_t cell(const pd_span *span, column which) {
+  switch (which) {
+    case LABEL: return span->label->index;
+    case START: return (uint64_t)span->start;
+    case DURATION: return (uint64_t)span->duration;
+    case STEP_ID: return (uint64_t)span->step_id;
+    case BYTES: return span->bytes;
+    default: return span->thread;
+  }
+}
+
+static void write_label(pd_writer *writer, const pd_label *label) {
+  Paramd__V1__EventLabel message = PARAMD__V1__EVENT_LABEL__INIT;
+  message.kind = (Paramd__V1__EventKind)label->kind;
+  message.name = (char *)label->name.data;
+  message.op = (char *)label->op.data;
+  message.function = (char *)label->function.data;
+  message.device = (uint32_t)label->device;
+  message.is_async = label->is_async;
+  message.count = label->count;
+  message.nanos = label->nanoseconds;
+  message.bytes = label->bytes;
+  pd_write_field_header(writer, LABELS, protobuf_c_message_get_packed_size(&message.base));
+  pd_write_message(writer, &message.base);
+}
+
+pd_status *pd_write_profile(pd_writer *writer, pd_recording *recording, const char *task) {
+  Paramd__V1__Profile head = PARAMD__V1__PROFILE__INIT;
+  head.task = (char *)task;
+  head.start_unix_nanos = recording->start_unix;
+  head.duration_nanos = recording->end - recording->start;
+  head.dropped_events = recording->dropped;
+  pd_write_message(writer, &head.base);
+  pd_timeline timeline;
+  pd_status *status = pd_timeline_build(recording, &timeline);
+  pd_writer track = {0}, numbers = {0};
+  for (size_t i = 0; i < timeline.label_count; i++) write_label(writer, timeline.labels[i]);
+  for (size_t i = 0; i < timeline.track_count && !status; i++) {
+    const pd_track *own = &timeline.tracks[i];
+    pd_write_text(&numbers, own->name);
+    pd_write_text_part(&track, TRACK_NAME, &numbers);
+    for (column which = LABEL; which <= THREAD; which++) {
+      for (size_t j = 0; j < own->span_count; j++) pd_write_varint(&numbers, cell(own->spans[j], which));
+      pd_write_part(&track, which, &numbers);
+    }
+    pd_write_part(writer, TRACKS, &track);
+  }
+  pd_writer_clear(&track);
+  pd_writer_clear(&numbers);
+  pd_arena_clear(&timeline.arena);
+  return status ? status : pd_writer_check(writer);
+}
+
+// ---- XSpace ----
+
+enum { PLANES = 1, WARNINGS = 3, HOSTNAMES = 4 };
+enum { ID = 1, NAME = 2 };  // of planes, lines and both kinds of metadata
+enum { LINES = 3, EVENT_METADATA = 4, STAT_METADATA = 5, PLANE_STATS = 6 };
+enum { EVENTS = 4, DISPLAY_ID = 10 };
+enum { METADATA_ID = 1, OFFSET_PS = 2, DURATION_PS = 3, EVENT_STATS = 4 };
+enum { DISPLAY_NAME = 4, METADATA_STATS = 5 };
+enum { UINT64_VALUE = 3, INT64_VALUE = 4, STRING_VALUE = 5 };
+enum { MAP_KEY = 1, MAP_VALUE = 2, PICOSECONDS = 1000 };
+
+// A stat's id is one more than its index among its plane's names.
+enum { STAT_STEP = 1, STAT_BYTES, STAT_THREAD, STAT_DEVICE, STAT_ASYNC, STAT_FUNCTION };
+static const char *const host_stats[] = {"step_id", "bytes", "thread", "cpu", "async", "function", NULL};
+enum { STAT_START_TIME = 1, STAT_STOP_TIME };
+static const char *const environment_stats[] = {"profile_start_time", "profile_stop_time", NULL};
+
+// From the outside in. Each is empty between uses.
+typedef struct xspace {
+  pd_writer plane, outer, inner, leaf;
+} xspace;
+
+static void write_stat(xspace *own, pd_writer *into, uint32_t number, int stat, uint32_t type,
+                       uint64_t value) {
+  pd_write_number_field(&own->leaf, METADATA_ID, (uint64_t)stat);
+  pd_write_present_number(&own->leaf, type, value);
+  pd_write_part(into, number, &own->leaf);
+}
+
+// `inner` has the rest of the metadata.
+static void finish_metadata(xspace *own, uint32_t map, uint64_t id) {
+  pd_write_number_field(&own->inner, ID, id);
+  pd_write_number_field(&own->outer, MAP_KEY, id);
+  pd_write_part(&own->outer, MAP_VALUE, &own->inner);
+  pd_write_part(&own->plane, map, &own->outer);
+}
+
+static void start_plane(xspace *own, uint64_t id, const char *name, const char *const *stats) {
+  pd_write_number_field(&own->plane, ID, id);
+  pd_write_bytes_field(&own->plane, NAME, pd_bytes_of(name));
+  for (size_t i = 0; stats[i]; i++) {
+    pd_write_bytes_field(&own->inner, NAME, pd_bytes_of(stats[i]));
+    finish_metadata(own, STAT_METADATA, i + 1);
+  }
+}
+
+// TensorBoard takes an event for an op if it is named "NODE:OpType".
+static void write_event_metadata(xspace *own, const pd_label *label) {
+  bool is_op = label->kind == PD_EVENT_OP || label->kind == PD_EVENT_COLLECTIVE;
+  pd_write_raw(&own->leaf, is_op ? label->name : label->op);
+  pd_write_text(&own->leaf, is_op ? ":" : label->op.size ? " " : "");
+  pd_write_raw(&own->leaf, is_op ? label->op : label->name);
+  pd_write_part(&own->inner, NAME, &own->leaf);
+  if (label->op.size) pd_write_bytes_field(&own->inner, DISPLAY_NAME, label->op);
+  if (is_op) {
+    write_stat(own, &own->inner, METADATA_STATS, STAT_DEVICE, INT64_VALUE, (uint64_t)label->device);
+    write_stat(own, &own->inner, METADATA_STATS, STAT_ASYNC, INT64_VALUE, label->is_async);
+  }
+  if (label->function.size) {
+    pd_write_number_field(&own->leaf, METADATA_ID, STAT_FUNCTION);
+    pd_write_bytes_field(&own->leaf, STRING_VALUE, label->function);
+    pd_write_part(&own->inner, METADATA_STATS, &own->leaf);
+  }
+  finish_metadata(own, EVENT_METADATA, label->index + 1);
+}
+
+static void write_line(xspace *own, const pd_track *track, uint64_t id) {
+  pd_write_number_field(&own->outer, ID, id);
+  pd_write_number_field(&own->outer, DISPLAY_ID, id);
+  pd_write_text(&own->leaf, track->name);
+  pd_write_text_part(&own->outer, NAME, &own->leaf);
+  for (size_t i = 0; i < track->span_count; i++) {
+    const pd_span *span = track->spans[i];
+    pd_writer *event = &own->inner;
+    pd_write_number_field(event, METADATA_ID, span->label->index + 1);
+    pd_write_present_number(event, OFFSET_PS, (uint64_t)span->start * PICOSECONDS);
+    pd_write_number_field(event, DURATION_PS, (uint64_t)span->duration * PICOSECONDS);
+    if (span->step_id) write_stat(own, event, EVENT_STATS, STAT_STEP, INT64_VALUE, (uint64_t)span->step_id);
+    if (span->bytes) write_stat(own, event, EVENT_STATS, STAT_BYTES, UINT64_VALUE, span->bytes);
+    if (span->label->is_async) write_stat(own, event, EVENT_STATS, STAT_THREAD, UINT64_VALUE, span->thread);
+    pd_write_part(&own->outer, EVENTS, event);
+  }
+  pd_write_part(&own->plane, LINES, &own->outer);
+}
+
+static void write_planes(pd_writer *writer, xspace *own, const pd_recording *recording,
+                         const pd_timeline *timeline) {
+  start_plane(own, 1, "/host:CPU", host_stats);
+  for (size_t i = 0; i < timeline->label_count; i++) write_event_metadata(own, timeline->labels[i]);
+  for (size_t i = 0; i < timeline->track_count; i++) write_line(own, &timeline->tracks[i], i + 1);
+  pd_write_part(writer, PLANES, &own->plane);
+
+  start_plane(own, 2, "Task Environment", environment_stats);
+  uint64_t start = (uint64_t)recording->start_unix, duration = (uint64_t)(recording->end - recording->start);
+  write_stat(own, &own->plane, PLANE_STATS, STAT_START_TIME, UINT64_VALUE, start);
+  write_stat(own, &own->plane, PLANE_STATS, STAT_STOP_TIME, UINT64_VALUE, start + duration);
+  pd_write_part(writer, PLANES, &own->plane);
+}
+
+pd_status *pd_write_xspace(pd_writer *writer, pd_recording *recording, const char *host, bool *out_is_empty) {
+  pd_timeline timeline;
+  pd_status *status = pd_timeline_build(recording, &timeline);
+  xspace own = {0};
+  if (!status) write_planes(writer, &own, recording, &timeline);
+  // The calls of probes and dashboards alone do not make a trace.
+  *out_is_empty = true;
+  for (size_t i = 0; i < timeline.label_count; i++)
+    *out_is_empty &= timeline.labels[i]->kind == PD_EVENT_CALL;
+  pd_write_text(&own.leaf, host);
+  pd_write_text_part(writer, HOSTNAMES, &own.leaf);
+  if (recording->dropped) {
+    pd_write_printed(&own.leaf, "paramd dropped %" PRIu64 " events when its buffers were full",
+                     (uint64_t)recording->dropped);
+    pd_write_part(writer, WARNINGS, &own.leaf);
+  }
+  pd_writer *writers[] = {&own.plane, &own.outer, &own.inner, &own.leaf};
+  for (size_t i = 0; i < PD_COUNT_OF(writers); i++) pd_writer_clear(writers[i]);
+  pd_arena_clear(&timeline.arena);
+  return status ? status : pd_writer_check(writer);
+}

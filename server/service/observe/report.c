@@ -1,0 +1,274 @@
+#include "server/service/observe/report.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "common/base/admission.h"
+#include "common/base/alloc.h"
+#include "common/base/system.h"
+#include "common/base/version.h"
+#include "server/runtime/catalog.h"
+#include "server/service/eager/context.h"
+#include "server/service/observe/draft.h"
+#include "server/service/observe/parts.h"
+#include "server/service/peers.h"
+#include "server/trace/calls.h"
+#include "server/trace/profiler.h"
+#include "server/trace/waiting.h"
+
+static double seconds(int64_t duration) {
+  return (double)PD_MAX(duration, 0) / (double)PD_SECOND;
+}
+
+// Ids have 64 bits, which JavaScript's numbers do not hold.
+static json_t *id_text(int64_t id) {
+  return json_sprintf("%" PRId64, id);
+}
+
+// ---- Calls ----
+
+static json_t *describe_calls(pd_draft *draft, const pd_call_counts *counts) {
+  json_t *latency = json_array(), *errors = json_object();
+  for (int i = 0; i < PD_LATENCY_BUCKETS; i++)
+    pd_draft_append(draft, latency, json_integer((json_int_t)counts->by_latency[i]));
+  for (pd_code code = PD_CANCELLED; code <= PD_UNAUTHENTICATED; code++) {
+    if (counts->errors[code]) pd_draft_count(draft, errors, pd_code_name(code), counts->errors[code]);
+  }
+  return json_pack("{ss sI sf sI sI so so}", "method", counts->method, "calls", (json_int_t)counts->calls,
+                   "seconds", seconds((int64_t)counts->nanoseconds), "received_bytes",
+                   (json_int_t)counts->received_bytes, "sent_bytes", (json_int_t)counts->sent_bytes, "errors",
+                   errors, "latency", latency);
+}
+
+static void add_calls(pd_draft *draft) {
+  json_t *bounds = pd_draft_list(draft, "latency_bounds_seconds"), *list = pd_draft_list(draft, "calls");
+  for (int i = 0; i < PD_LATENCY_BUCKETS - 1; i++)
+    pd_draft_append(draft, bounds, json_real(seconds(pd_latency_bound(i))));
+  pd_call_counts counts;
+  for (size_t i = 0; pd_call_meter_read(i, &counts); i++)
+    pd_draft_append(draft, list, describe_calls(draft, &counts));
+}
+
+// ---- Waits ----
+
+typedef struct wait_row {
+  int64_t since, step_id;
+  const char *kind, *key, *peer, *address, *node, *op;
+} wait_row;
+
+static void gather_wait(void *context, const pd_waiting *waiting) {
+  pd_draft_rows *rows = context;
+  pd_draft *draft = rows->draft;
+  const pd_wait_facts *facts = &waiting->facts;
+  wait_row row = {.since = waiting->since,
+                  .step_id = facts->step_id,
+                  .kind = facts->kind,
+                  .key = pd_draft_text(draft, facts->key),
+                  .peer = pd_draft_text(draft, facts->peer),
+                  .address = pd_draft_optional(draft, facts->address),
+                  .node = pd_draft_optional(draft, facts->node),
+                  .op = pd_draft_optional(draft, facts->op)};
+  pd_draft_gather(rows, &row, sizeof row);
+}
+
+static int oldest_first(const void *a, const void *b) {
+  return PD_COMPARE(((const wait_row *)a)->since, ((const wait_row *)b)->since);
+}
+
+static void add_waits(pd_draft *draft) {
+  pd_draft_rows rows = {.draft = draft};
+  pd_waiting_each(gather_wait, &rows);
+  size_t shown = pd_draft_rank(&rows, sizeof(wait_row), oldest_first);
+  json_t *list = pd_draft_list(draft, "waits"), *by_kind = pd_draft_object(draft, "waits_by_kind");
+  pd_draft_count(draft, draft->live, "waits", rows.count);
+  for (size_t i = 0; i < rows.count; i++) {
+    const wait_row *row = (const wait_row *)rows.items + i;
+    pd_draft_count(draft, by_kind, row->kind, 1);
+    if (i >= shown) continue;
+    pd_draft_append(draft, list,
+                    json_pack("{ss ss ss ss ss ss so sf}", "kind", row->kind, "key", row->key, "peer",
+                              row->peer, "address", row->address, "node", row->node, "op", row->op, "step_id",
+                              id_text(row->step_id), "age_seconds", seconds(draft->now - row->since)));
+  }
+  pd_free(rows.items);
+}
+
+// ---- Graphs, contexts and peers ----
+
+static void gather_graph(void *context, const pd_catalog_facts *facts) {
+  pd_draft_rows *rows = context;
+  pd_catalog_facts row = *facts;
+  row.name = pd_draft_optional(rows->draft, facts->name);
+  row.session = pd_draft_optional(rows->draft, facts->session);
+  pd_draft_gather(rows, &row, sizeof row);
+}
+
+static int most_run_first(const void *a, const void *b) {
+  return PD_COMPARE(((const pd_catalog_facts *)b)->runs, ((const pd_catalog_facts *)a)->runs);
+}
+
+static void add_graphs(pd_draft *draft) {
+  pd_draft_rows rows = {.draft = draft};
+  pd_catalog_each(gather_graph, &rows);
+  size_t shown = pd_draft_rank(&rows, sizeof(pd_catalog_facts), most_run_first), bytes = 0;
+  json_t *list = pd_draft_list(draft, "graphs");
+  for (size_t i = 0; i < rows.count; i++) {
+    const pd_catalog_facts *row = (const pd_catalog_facts *)rows.items + i;
+    bytes += row->bytes;
+    if (i >= shown) continue;
+    pd_draft_append(draft, list,
+                    json_pack("{ss ss ss sI sI}", "kind", row->kind, "name", row->name, "session",
+                              row->session, "nodes", (json_int_t)row->nodes, "runs", (json_int_t)row->runs));
+  }
+  pd_draft_count(draft, draft->live, "graphs", rows.count);
+  pd_draft_count(draft, draft->memory_by_kind, "graphs", bytes);
+  pd_free(rows.items);
+}
+
+static void add_contexts(pd_draft *draft) {
+  pd_eager_contexts *contexts = draft->sources->contexts;
+  json_t *list = pd_draft_list(draft, "contexts");
+  pthread_mutex_lock(&contexts->mutex);
+  pd_draft_count(draft, draft->live, "contexts", contexts->by_id.count);
+  for (pd_link *link = contexts->by_recency.last; link && json_array_size(list) < draft->limit;
+       link = link->previous) {
+    pd_eager_context *own = PD_CONTAINER_OF(link, pd_eager_context, recency);
+    pthread_mutex_lock(&own->handles.mutex);
+    json_int_t tensors = (json_int_t)own->handles.by_id.count;
+    pthread_mutex_unlock(&own->handles.mutex);
+    pd_draft_append(
+        draft, list,
+        json_pack("{so sI sI sf}", "id", json_sprintf("%" PRIu64, own->id), "view", (json_int_t)own->view,
+                  "tensors", tensors, "idle_seconds", seconds(draft->now - own->last_used)));
+  }
+  pthread_mutex_unlock(&contexts->mutex);
+}
+
+static void gather_peer(void *context, const pd_peer_facts *facts) {
+  pd_draft_rows *rows = context;
+  pd_peer_facts row = *facts;
+  row.name = pd_draft_optional(rows->draft, facts->name);
+  row.address = pd_draft_optional(rows->draft, facts->address);
+  row.error_message = pd_draft_optional(rows->draft, facts->error_message);
+  pd_draft_gather(rows, &row, sizeof row);
+}
+
+static int troubled_first(const void *left, const void *right) {
+  const pd_peer_facts *a = left, *b = right;
+  return a->is_connected != b->is_connected ? a->is_connected - b->is_connected
+                                            : strverscmp(a->name, b->name);
+}
+
+static void add_peers(pd_draft *draft) {
+  pd_draft_rows rows = {.draft = draft};
+  pd_peers_each(draft->sources->peers, gather_peer, &rows);
+  size_t shown = pd_draft_rank(&rows, sizeof(pd_peer_facts), troubled_first);
+  json_t *list = pd_draft_list(draft, "peers");
+  pd_draft_count(draft, draft->live, "peers", rows.count);
+  for (size_t i = 0; i < shown; i++) {
+    const pd_peer_facts *row = (const pd_peer_facts *)rows.items + i;
+    json_t *object = json_pack("{ss ss sb si sI sI sI}", "name", row->name, "address", row->address,
+                               "connected", row->is_connected, "calls_in_flight", row->calls_in_flight,
+                               "transfers", (json_int_t)row->transfers, "received_bytes",
+                               (json_int_t)row->received_bytes, "errors", (json_int_t)row->errors);
+    if (row->error_code) {
+      pd_draft_set(draft, object, "last_error",
+                   json_pack("{ss ss sf}", "code", pd_code_name(row->error_code), "message",
+                             row->error_message, "age_seconds", seconds(draft->now - row->error_time)));
+    }
+    pd_draft_append(draft, list, object);
+  }
+  pd_free(rows.items);
+}
+
+// ---- The process ----
+
+static size_t resident_bytes(void) {
+  char *text, *second;
+  size_t size;
+  pd_status *status = pd_read_file("/proc/self/statm", PD_KIB, &text, &size);
+  pd_status_release(status);
+  if (status) return 0;
+  (void)strtoull(text, &second, 10);
+  size_t pages = strtoull(second, NULL, 10);
+  pd_free(text);
+  return pages * (size_t)sysconf(_SC_PAGESIZE);
+}
+
+// Comes last. `total` is from before the report took any.
+static void add_memory(pd_draft *draft, size_t total) {
+  json_t *by_kind = draft->memory_by_kind, *value;
+  pd_draft_count(draft, by_kind, "profile", pd_profile_bytes());
+  size_t named = 0;
+  const char *kind;
+  json_object_foreach(by_kind, kind, value) named += (size_t)json_integer_value(value);
+  // Memory may have been taken meanwhile.
+  total = PD_MAX(total, named);
+  pd_draft_count(draft, by_kind, "other", total - named);
+  pd_draft_set(draft, draft->root, "memory",
+               json_pack("{sI sI sI sO}", "total_bytes", (json_int_t)total, "budget_bytes",
+                         (json_int_t)pd_memory_budget(), "resident_bytes", (json_int_t)resident_bytes(),
+                         "by_kind", by_kind));
+}
+
+static json_t *describe_process(pd_draft *draft) {
+  const pd_report_sources *sources = draft->sources;
+  struct timespec cpu;
+  clock_gettime(CLOCK_PROCESS_CPUTIME_ID, &cpu);
+  return json_pack("{ss ss ss so si sf sf sb}", "version", PD_VERSION, "task", sources->task, "address",
+                   pd_draft_optional(draft, sources->address), "incarnation",
+                   json_sprintf("%016" PRIx64, sources->runtime->incarnations[0]), "threads",
+                   pd_pool_threads(sources->runtime->pool), "uptime_seconds",
+                   seconds(draft->now - sources->started), "cpu_seconds",
+                   seconds(cpu.tv_sec * PD_SECOND + cpu.tv_nsec), "profiling",
+                   pd_profile_level_now() != PD_PROFILE_OFF);
+}
+
+static void add_sessions_and_steps(pd_draft *draft) {
+  pd_runtime *runtime = draft->sources->runtime;
+  pthread_mutex_lock(&runtime->mutex);
+  size_t sessions = runtime->sessions.count;
+  pthread_mutex_unlock(&runtime->mutex);
+  pd_draft_count(draft, draft->live, "sessions", sessions);
+  pd_draft_count(draft, draft->live, "steps", pd_steps_count(&runtime->steps));
+  pd_admission_counts admission = pd_admission_count();
+  pd_draft_count(draft, draft->live, "held_back", admission.waiting);
+  pd_draft_count(draft, draft->root, "delayed_reads", admission.delayed);
+  pd_draft_count(draft, draft->root, "runs", pd_steps_get_activity(&runtime->steps).runs);
+}
+
+pd_status *pd_report_make(const pd_report_sources *sources, size_t limit, json_t **out_report) {
+  size_t total_bytes = pd_live_bytes();
+  pd_draft draft = {.sources = sources,
+                    .limit = PD_MIN(limit, PD_MAX_REPORT_ROWS),
+                    .now = pd_now(),
+                    .memory_by_kind = json_object()};
+  draft.root = describe_process(&draft);
+  draft.live = pd_draft_object(&draft, "live");
+  add_sessions_and_steps(&draft);
+  add_waits(&draft);
+  add_calls(&draft);
+  pd_draft_resources(&draft);
+  add_graphs(&draft);
+  add_contexts(&draft);
+  add_peers(&draft);
+  add_memory(&draft, total_bytes);
+  json_decref(draft.memory_by_kind);
+  pd_arena_clear(&draft.arena);
+  if (draft.failed) json_decref(draft.root);
+  *out_report = draft.failed ? NULL : draft.root;
+  return draft.failed ? pd_out_of_memory() : NULL;
+}
+
+static int append(const char *bytes, size_t size, void *writer) {
+  pd_write_raw(writer, (pd_bytes){bytes, size});
+  return 0;
+}
+
+void pd_write_report(pd_writer *writer, const json_t *report) {
+  size_t flags = JSON_COMPACT | JSON_ENSURE_ASCII | JSON_REAL_PRECISION(14);
+  if (json_dump_callback(report, append, writer, flags) != 0) writer->failed = true;
+}

@@ -1,0 +1,210 @@
+#include "server/service/observe/step_stats.h"
+
+#include "common/base/alloc.h"
+#include "common/base/system.h"
+#include "common/tensor/codec.h"
+#include "server/runtime/function.h"
+#include "server/runtime/outline.h"
+#include "server/runtime/runtime.h"
+#include "server/service/observe/parts.h"
+#include "server/service/unary.h"
+#include "server/trace/shard.h"
+#include "server/trace/transfers.h"
+#include "tensorflow/step_stats.pb-c.h"
+
+// A loop can run any number of nodes. Those after this many are left out.
+enum { MAX_RECORDS = 1 << 20 };
+
+enum { DEVICE_STATS = 1, DEVICE = 1, NODE_STATS = 2 };  // StepStats and DeviceStepStats
+enum { NODE_NAME = 1, OUTPUT = 7, TIMELINE_LABEL = 8, THREAD_ID = 10 };
+enum { START_MICROS = 2, OP_END_MICROS = 4, END_MICROS = 5, SCHEDULED_MICROS = 9 };
+enum { START_NANOS = 13, OP_END_NANOS = 15, END_NANOS = 16, SCHEDULED_NANOS = 17 };
+enum { SLOT = 1, DESCRIPTION = 3, DTYPE = 1, SHAPE = 2, ALLOCATION = 4, REQUESTED_BYTES = 1, ALLOCATOR = 3 };
+enum { LABELED_STEP = 1, STEP_ID = 1, STEP_STATS = 2 };  // LoggingResponse
+
+typedef struct record {
+  const pd_node *node;
+  int64_t start, end;
+  uint32_t thread;
+  size_t outputs_end;  // in `outputs`, where those of the record before it end too
+} record;
+
+struct pd_step_stats {
+  pthread_mutex_t mutex;
+  record *records;
+  size_t count, capacity;
+  pd_writer outputs;  // NodeOutput fields
+  pd_writer scratch[3];
+};
+
+pd_status *pd_step_stats_new(pd_step_stats **out_stats) {
+  *out_stats = pd_malloc(sizeof **out_stats);
+  if (!*out_stats) return pd_out_of_memory();
+  **out_stats = (pd_step_stats){.mutex = PTHREAD_MUTEX_INITIALIZER};
+  return NULL;
+}
+
+static void clear_writers(pd_writer *writers, size_t count) {
+  for (size_t i = 0; i < count; i++) pd_writer_clear(&writers[i]);
+}
+
+void pd_step_stats_free(pd_step_stats *stats) {
+  if (!stats) return;
+  pd_free(stats->records);
+  pd_writer_clear(&stats->outputs);
+  clear_writers(stats->scratch, PD_COUNT_OF(stats->scratch));
+  pthread_mutex_destroy(&stats->mutex);
+  pd_free(stats);
+}
+
+// A variable that is passed on unread has only its type.
+static void describe_output(pd_step_stats *stats, const pd_context *context, uint32_t slot) {
+  pd_writer *output = &stats->scratch[0], *description = &stats->scratch[1], *allocation = &stats->scratch[2];
+  const pd_tensor *tensor = context->outputs[slot];
+  bool is_value = tensor->dtype != PD_VARIABLE_REF;
+  pd_dims dims = is_value ? pd_tensor_dims(tensor) : PD_ANY_SHAPE;
+  pd_write_number_field(description, DTYPE, context->kernel->outputs[slot].dtype);
+  pd_write_field_header(description, SHAPE, pd_shape_encoded_size(dims));
+  pd_shape_encode(description, dims);
+  pd_write_number_field(allocation, REQUESTED_BYTES, is_value ? pd_tensor_bytes(tensor) : 0);
+  pd_write_bytes_field(allocation, ALLOCATOR, pd_bytes_of("cpu"));
+  pd_write_part(description, ALLOCATION, allocation);
+  pd_write_number_field(output, SLOT, slot);
+  pd_write_part(output, DESCRIPTION, description);
+  pd_write_part(&stats->outputs, OUTPUT, output);
+}
+
+void pd_step_stats_add(pd_step_stats *stats, const pd_node_event *event) {
+  // As in TensorFlow, sends and receives show only as the transfers of Logging.
+  if (pd_attr_find(&event->node->kernel->attrs, "send_device_incarnation")) return;
+  pthread_mutex_lock(&stats->mutex);
+  if (stats->count < MAX_RECORDS) {
+    if (pd_reserve(&stats->records, &stats->capacity, stats->count + 1, sizeof(record))) {
+      for (uint32_t i = 0; i < event->node->output_count; i++) {
+        if (event->context->outputs[i]) describe_output(stats, event->context, i);
+      }
+      stats->records[stats->count++] =
+          (record){event->node, event->start, event->end, pd_this_thread().id, stats->outputs.size};
+    } else {
+      stats->outputs.failed = true;
+    }
+  }
+  pthread_mutex_unlock(&stats->mutex);
+}
+
+static void write_times(pd_writer *node, int64_t start_unix, int64_t duration) {
+  uint64_t start = (uint64_t)start_unix, nanos = (uint64_t)duration;
+  uint64_t micros = (start + nanos) / PD_MICROSECOND - start / PD_MICROSECOND;
+  pd_write_number_field(node, START_MICROS, start / PD_MICROSECOND);
+  pd_write_number_field(node, SCHEDULED_MICROS, start / PD_MICROSECOND);
+  pd_write_number_field(node, OP_END_MICROS, micros);
+  pd_write_number_field(node, END_MICROS, micros);
+  pd_write_number_field(node, START_NANOS, start);
+  pd_write_number_field(node, SCHEDULED_NANOS, start);
+  pd_write_number_field(node, OP_END_NANOS, nanos);
+  pd_write_number_field(node, END_NANOS, nanos);
+}
+
+// TensorFlow's timeline takes the op and the edges from "name = Op(input, input)".
+static void write_names(pd_writer *node, const pd_outline_node *own, pd_writer *text) {
+  pd_write_text(text, own->node->name);
+  pd_write_text_part(node, NODE_NAME, text);
+  pd_write_text(text, own->node->name);
+  pd_write_printed(text, " = %s(", own->node->kernel->op->def->name);
+  for (uint32_t i = 0; i < own->input_count; i++) {
+    pd_write_text(text, i ? ", " : "");
+    pd_write_input_name(text, own->inputs[i]);
+  }
+  pd_write_text(text, ")");
+  pd_write_text_part(node, TIMELINE_LABEL, text);
+}
+
+static void write_devices(pd_writer *all, const pd_step_stats *stats, const pd_outline *outline,
+                          const pd_session *session) {
+  pd_writer scratch[3] = {0}, *device = &scratch[0], *node = &scratch[1], *text = &scratch[2];
+  int64_t offset = pd_unix_offset();
+  for (int ordinal = 0; ordinal < session->runtime->device_count; ordinal++) {
+    for (size_t i = 0; i < stats->count; i++) {
+      const record *own = &stats->records[i];
+      if (own->node->kernel->device != ordinal) continue;
+      size_t begin = i ? own[-1].outputs_end : 0;
+      write_names(node, pd_outline_find(outline, own->node), text);
+      write_times(node, own->start + offset, own->end - own->start);
+      pd_write_number_field(node, THREAD_ID, own->thread);
+      if (own->outputs_end > begin)
+        pd_write_raw(node, (pd_bytes){stats->outputs.bytes + begin, own->outputs_end - begin});
+      pd_write_part(device, NODE_STATS, node);
+    }
+    all->failed |= device->failed;
+    if (!device->size) continue;
+    pd_write_raw(text, session->device_prefix);
+    pd_write_printed(text, "%d", ordinal);
+    pd_write_text_part(device, DEVICE, text);
+    pd_write_part(all, DEVICE_STATS, device);
+  }
+  clear_writers(scratch, PD_COUNT_OF(scratch));
+}
+
+void pd_write_step_stats(pd_writer *writer, uint32_t number, const pd_step_stats *stats, const pd_plan *plan,
+                         const pd_session *session) {
+  pd_outline outline = {0};
+  pd_status *status = pd_outline_add(&outline, plan);
+  for (const pd_function *function = plan->reached; function && !status; function = function->next) {
+    if (function->plan != plan) status = pd_outline_add(&outline, function->plan);
+  }
+  pd_writer all = {.failed = status || stats->outputs.failed};
+  if (!all.failed) write_devices(&all, stats, &outline, session);
+  pd_write_part(writer, number, &all);
+  pd_writer_clear(&all);
+  pd_status_release(status);
+  pd_outline_clear(&outline);
+}
+
+// ---- WorkerService.Logging ----
+
+typedef struct logged_step {
+  int64_t offset;
+  pd_writer stats, device, node, text;
+} logged_step;
+
+// The master merges the entries of one device.
+static void write_transfer(void *context, const pd_transfer *transfer) {
+  logged_step *own = context;
+  int64_t duration = PD_MAX(transfer->end - transfer->start, 1);
+  pd_write_bytes_field(&own->node, NODE_NAME, pd_bytes_of(transfer->method));
+  write_times(&own->node, transfer->start + own->offset, duration);
+  pd_write_printed(&own->text, "[%zuB] [%.1fMb/s] ", transfer->bytes,
+                   (double)transfer->bytes * 8e3 / (double)duration);
+  pd_write_raw(&own->text, transfer->name);
+  pd_write_text(&own->text, " from ");
+  pd_write_raw(&own->text, transfer->from);
+  pd_write_text(&own->text, " to ");
+  pd_write_raw(&own->text, transfer->to);
+  pd_write_text_part(&own->node, TIMELINE_LABEL, &own->text);
+  pd_write_raw(&own->text, transfer->to);
+  pd_write_text_part(&own->device, DEVICE, &own->text);
+  pd_write_part(&own->device, NODE_STATS, &own->node);
+  pd_write_part(&own->stats, DEVICE_STATS, &own->device);
+}
+
+static pd_status *serve_logging(PD_UNUSED void *unused, const void *message, pd_writer *reply) {
+  const Tensorflow__LoggingRequest *request = message;
+  if (request->enable_rpc_logging) pd_transfer_log_enable(true);
+  if (request->disable_rpc_logging) pd_transfer_log_enable(false);
+  logged_step own = {.offset = pd_unix_offset()};
+  for (size_t i = 0; i < request->n_fetch_step_id; i++) {
+    pd_transfer_log_take(request->fetch_step_id[i], write_transfer, &own);
+    reply->failed |= own.stats.failed;
+    if (!own.stats.size) continue;
+    pd_write_number_field(&own.node, STEP_ID, (uint64_t)request->fetch_step_id[i]);
+    pd_write_part(&own.node, STEP_STATS, &own.stats);
+    pd_write_part(reply, LABELED_STEP, &own.node);
+  }
+  if (request->clear) pd_transfer_log_clear();
+  clear_writers((pd_writer[]){own.stats, own.device, own.node, own.text}, 4);
+  return NULL;
+}
+
+void pd_handle_logging(void *unused, pd_rpc_call *call) {
+  pd_serve_unary(unused, call, &tensorflow__logging_request__descriptor, serve_logging, NULL);
+}

@@ -1,0 +1,23 @@
+// What a TensorFlow master gets for a step that it traces: StepStats, the partition's graph, and the
+// transfers that WorkerService.Logging asks for.
+#pragma once
+
+#include "common/rpc/server.h"
+#include "server/runtime/executor.h"
+
+// The nodes of one run. It is apart from the profiler, so neither takes anything from the other.
+typedef struct pd_step_stats pd_step_stats;
+
+PD_MUST_USE pd_status *pd_step_stats_new(pd_step_stats **out_stats);
+void pd_step_stats_free(pd_step_stats *stats);  // accepts NULL
+
+// For the run's `observe`. Thread-safe.
+void pd_step_stats_add(pd_step_stats *stats, const pd_node_event *event);
+
+// Each writes one field of a message. Lack of memory fails the writer.
+void pd_write_step_stats(pd_writer *writer, uint32_t number, const pd_step_stats *stats, const pd_plan *plan,
+                         const pd_session *session);
+void pd_write_partition_graph(pd_writer *writer, uint32_t number, const pd_plan *plan,
+                              const pd_session *session);
+
+void pd_handle_logging(void *unused, pd_rpc_call *call);
