@@ -16,6 +16,7 @@ typedef struct load {
   pd_bench_targets *targets;
   int64_t begin, measure_from;
   double interval;  // between calls; 0 in a closed loop
+  clockid_t cpu_clock;
 
   pthread_mutex_t mutex;  // guards the rest, the totals and the targets' counts
   pthread_cond_t slot_freed;
@@ -99,6 +100,17 @@ static void on_done(pd_bench_call *call, pd_status *status) {
 
 // ---- The calling thread ----
 
+typedef struct cpu_sample {
+  int64_t time;
+  uint64_t calls;
+} cpu_sample;
+
+static cpu_sample sample_cpu_locked(const load *own) {
+  struct timespec time = {0};
+  if (own->targets->plan->options->pid) clock_gettime(own->cpu_clock, &time);
+  return (cpu_sample){time.tv_sec * PD_SECOND + time.tv_nsec, own->totals->calls};
+}
+
 typedef struct progress {
   int64_t shown;
   uint64_t calls;
@@ -127,9 +139,11 @@ static void drive_locked(load *own, const volatile sig_atomic_t *interrupted) {
   progress last = {own->begin, 0};
   uint64_t started = 0;
   int64_t due = own->begin;
+  cpu_sample first = sample_cpu_locked(own);
   for (int64_t now; (now = pd_now()) < own->end;) {
     if (*interrupted) own->end = now;
     show_progress_locked(own, &last, now);
+    if (now < own->measure_from) first = sample_cpu_locked(own);
     int64_t pause = TICK;
     if (own->interval == 0) {
       for (size_t left = own->free_slots.count; left; left--) start_free_slot_locked(own, pd_now());
@@ -142,6 +156,9 @@ static void drive_locked(load *own, const volatile sig_atomic_t *interrupted) {
     }
     pd_condition_wait_for(&own->slot_freed, &own->mutex, PD_MIN(pause, own->end - now));
   }
+  cpu_sample final = sample_cpu_locked(own);
+  own->totals->cpu_per_call =
+      (double)PD_MAX(final.time - first.time, 0) / (double)PD_MAX(final.calls - first.calls, 1);
   if (own->interval > 0 && due < own->end)
     own->totals->missed = (uint64_t)((double)(own->end - due) / own->interval);
 }
@@ -151,6 +168,9 @@ pd_status *pd_bench_run_load(pd_bench_targets *targets, const volatile sig_atomi
   const pd_bench_options *options = targets->plan->options;
   size_t count = targets->link_count * (size_t)options->in_flight,
          feed_count = targets->plan->feed_names.count;
+  clockid_t cpu_clock;
+  PD_REQUIRE(clock_getcpuclockid((pid_t)options->pid, &cpu_clock) == 0, "--pid: there is no process %d",
+             (int)options->pid);
   pd_arena arena = {0};
   slot *slots = pd_arena_alloc(&arena, count, sizeof *slots);
   pd_value *feeds = pd_arena_alloc(&arena, count * feed_count + 1, sizeof *feeds);
@@ -160,6 +180,7 @@ pd_status *pd_bench_run_load(pd_bench_targets *targets, const volatile sig_atomi
   }
   load own = {.targets = targets,
               .begin = pd_now(),
+              .cpu_clock = cpu_clock,
               .interval = options->rate > 0 ? PD_SECOND / options->rate : 0,
               .mutex = PTHREAD_MUTEX_INITIALIZER,
               .slot_freed = PTHREAD_COND_INITIALIZER,

@@ -19,6 +19,7 @@ typedef struct pd_bench_totals {
   uint64_t bytes;  // of feeds and fetches
   double seconds;
 
+  double cpu_per_call;  // of the process that --pid names, in nanoseconds
   uint64_t missed;  // calls that were due in the measured time, and found no slot before its end
 } pd_bench_totals;
 

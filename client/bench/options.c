@@ -39,6 +39,7 @@ static const pd_flag table[] = {
     {"connect-timeout", "S", PD_FLAG_SECONDS, FIELD(connect_timeout_ms),
      "how long to wait for a target (default: 5)"},
     PD_TLS_FLAGS(offsetof(pd_bench_options, tls), 0),
+    {"pid", "N", PD_FLAG_COUNT, FIELD(pid), "also report the CPU time of this local process, for each call"},
     {"json", "", PD_FLAG_SWITCH, FIELD(json), "print one JSON object"},
     {"version", "", PD_FLAG_SWITCH, FIELD(version), "print the version"},
     {"help", "", PD_FLAG_SWITCH, FIELD(help), "print this text"},

@@ -11,6 +11,7 @@ typedef struct pd_bench_options {
   double rate;                     // 0: a closed loop
   int64_t duration_ms, connect_timeout_ms;
   double warmup_seconds;
+  int64_t pid;  // 0: none
 
   const char *ids;
   double zipf_exponent;

@@ -50,6 +50,8 @@ static void print_json(const pd_bench_options *options, const pd_bench_totals *t
                              "p50_us", microseconds(latency, 0.5), "p90_us", microseconds(latency, 0.9),
                              "p99_us", microseconds(latency, 0.99), "p999_us", microseconds(latency, 0.999),
                              "max_us", microseconds(latency, 1), "histogram", histogram_bands(latency));
+  if (options->pid)
+    json_object_set_new(object, "cpu_us_per_call", json_real(totals->cpu_per_call / PD_MICROSECOND));
   if (options->rate > 0)
     json_object_set_new(object, "missed_calls", json_integer((json_int_t)totals->missed));
   if (totals->first_error)
@@ -84,6 +86,8 @@ void pd_bench_report(const pd_bench_options *options, const pd_bench_totals *tot
   printf("%" PRIu64 " calls with the warm-up, %" PRIu64 " errors\n", totals->calls, totals->errors);
   printf("%.0f calls/s and %.1f MB/s over %.1f s\n", per_second(totals, (double)latency->count),
          per_second(totals, (double)totals->bytes / 1e6), totals->seconds);
+  if (options->pid)
+    printf("%.1f us of the task's CPU for each call\n", totals->cpu_per_call / PD_MICROSECOND);
   if (totals->missed)
     printf("The rate was not reached: %" PRIu64 " calls that were due never started.\n", totals->missed);
   printf("latency in us: p50 %.1f, p90 %.1f, p99 %.1f, p99.9 %.1f, longest %.1f\n",

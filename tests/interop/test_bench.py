@@ -80,6 +80,12 @@ def test_it_drives_a_stock_task(user_graph):
         assert "not a paramd" in bench(stock.address, exit_code=1)["error"]["message"]
 
 
+def test_cpu_is_that_of_the_named_process(daemon):
+    before = daemon.cpu_seconds()
+    report = bench(daemon.address, "--pid", daemon.process.pid)
+    assert 0 < report["cpu_us_per_call"] * (report["calls"] - 1) <= (daemon.cpu_seconds() - before) * 1e6
+
+
 def test_bytes_count_both_ways(daemon):
     report = bench(daemon.address, "--workload", "bulk", "--scale", 2)
     assert report["megabytes_per_second"] == pytest.approx(report["calls_per_second"] * 2 * (8 << 20) / 1e6)
