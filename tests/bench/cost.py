@@ -1,24 +1,21 @@
 """What a training step costs the ps task: stock TensorFlow and paramd, side by side in one run.
 
-    make bench ARGS="[--seconds S] [--rounds N] [WORKLOAD ...]"
-
 counter, dense, many and sparse are training steps of an unmodified TensorFlow worker. echo, chain, rows and bulk
 are single WorkerService.RunGraph calls with feeds and fetches. Each round times both servers in turn.
 The ratio is stock CPU time per step over paramd's. On a small machine the worker limits steps per second,
 so the CPU time of the ps says more: it decides how many workers one ps can serve.
 """
 
-import argparse
 import contextlib
 import functools
 import itertools
-import time
 
 import numpy as np
 import tensorflow as tf
 
 from harness.tasks import Daemon, Stock, free_addresses
 from harness.worker import Worker, message
+from measure import Comparison, parse_options, stepping
 
 v1 = tf.compat.v1
 v1.logging.set_verbosity(v1.logging.ERROR)
@@ -132,42 +129,19 @@ WORKLOADS = {f.__name__: functools.partial(training_steps, f) for f in (counter,
 }
 
 
-def measure(ps, step, seconds):
-    """Returns the ps's CPU microseconds per step."""
-    for _ in range(3):
-        step()
-    cpu, start, steps = ps.cpu_seconds(), time.monotonic(), 0
-    while time.monotonic() - start < seconds:
-        step()
-        steps += 1
-    return (ps.cpu_seconds() - cpu) / steps * 1e6
-
-
-def compare(name, seconds, rounds):
+def compare(name, options):
     with contextlib.ExitStack() as stack:
-        servers = []
-        for kind in (Stock, Daemon):
+        contenders = {}
+        for label, kind in [("stock", Stock), ("paramd", Daemon)]:
             ps_address, worker_address = free_addresses(2)
             cluster = {"ps": [ps_address], "worker": [worker_address]}
             ps = stack.enter_context(kind.in_cluster(cluster))
             worker = tf.distribute.Server(cluster, job_name="worker", task_index=0)
-            servers.append((ps, stack.enter_context(WORKLOADS[name](ps, worker, cluster))))
-        costs = np.array([[measure(ps, step, seconds) for ps, step in servers] for _ in range(rounds)])
-        peaks = [ps.memory_mb("VmHWM") for ps, _ in servers]
-    (stock, paramd), ratio = np.median(costs, axis=0), np.median(costs[:, 0] / costs[:, 1])
-    print(f"{name:8}{stock:9.0f}{paramd:11.0f}{ratio:7.1f}{peaks[0]:10.0f}{peaks[1]:11.0f}", flush=True)
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("workloads", nargs="*", default=list(WORKLOADS), help=" ".join(WORKLOADS))
-    parser.add_argument("--seconds", type=float, default=2)
-    parser.add_argument("--rounds", type=int, default=3)
-    args = parser.parse_args()
-    print("workload stock us  paramd us  ratio  stock MB  paramd MB")
-    for name in args.workloads:
-        compare(name, args.seconds, args.rounds)
+            contenders[label] = stepping(ps, stack.enter_context(WORKLOADS[name](ps, worker, cluster)))
+        return Comparison(f"TensorFlow {name}", contenders, options)
 
 
 if __name__ == "__main__":
-    main()
+    given = parse_options(__doc__, WORKLOADS)
+    for workload in given.names:
+        compare(workload, given)

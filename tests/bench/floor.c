@@ -1,0 +1,145 @@
+// The least that a call can cost: echo servers that do no other work, and their clients.
+//
+//   floor serve tcp|grpc               logs its address, and serves until it is killed
+//   floor call tcp|grpc PORT SECONDS   keeps one call in flight, and prints each one's latency in nanoseconds
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <semaphore.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/epoll.h>
+#include <unistd.h>
+
+#include "common/base/system.h"
+#include "common/rpc/client.h"
+#include "common/rpc/server.h"
+
+// About the size of an `echo` call on Star.
+enum { MESSAGE_SIZE = 64, MAX_CALLS = 1 << 24 };
+#define METHOD "/paramd.bench.Floor/Echo"
+
+static void require(bool condition) {
+  if (condition) return;
+  perror("floor");
+  exit(EXIT_FAILURE);
+}
+
+static void check(pd_status *status) {
+  if (status) fprintf(stderr, "floor: %s\n", pd_status_message(status));
+  if (status) exit(EXIT_FAILURE);
+}
+
+// ---- TCP ----
+
+static struct sockaddr_in loopback(long port) {
+  return (struct sockaddr_in){
+      .sin_family = AF_INET, .sin_port = htons((uint16_t)port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
+}
+
+static int tcp_socket(void) {
+  int own = socket(AF_INET, SOCK_STREAM, 0);
+  require(setsockopt(own, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) == 0);
+  return own;
+}
+
+static void watch(int poller, int socket) {
+  require(epoll_ctl(poller, EPOLL_CTL_ADD, socket, &(struct epoll_event){EPOLLIN, {.fd = socket}}) == 0);
+}
+
+// Three system calls for each echo: wait, receive and send.
+static void serve_tcp(void) {
+  struct sockaddr_in address = loopback(0);
+  int listener = tcp_socket(), poller = epoll_create1(0);
+  require(bind(listener, &address, sizeof address) == 0 && listen(listener, 16) == 0);
+  require(getsockname(listener, &address, &(socklen_t){sizeof address}) == 0);
+  fprintf(stderr, "listening on 127.0.0.1:%d\n", ntohs(address.sin_port));
+  watch(poller, listener);
+  for (struct epoll_event event; epoll_wait(poller, &event, 1, -1) == 1;) {
+    char message[MESSAGE_SIZE];
+    if (event.data.fd == listener) {
+      watch(poller, accept(listener, NULL, NULL));
+      continue;
+    }
+    ssize_t size = recv(event.data.fd, message, sizeof message, 0);
+    if (size <= 0 || send(event.data.fd, message, (size_t)size, MSG_NOSIGNAL) != size) close(event.data.fd);
+  }
+}
+
+static void call_tcp(long port) {
+  static int own;
+  struct sockaddr_in address = loopback(port);
+  if (!own) require(connect(own = tcp_socket(), &address, sizeof address) == 0);
+  char message[MESSAGE_SIZE] = {0};
+  require(send(own, message, sizeof message, 0) == sizeof message &&
+          recv(own, message, sizeof message, MSG_WAITALL) == sizeof message);
+}
+
+// ---- gRPC ----
+
+static void write_message(pd_writer *writer) {
+  pd_write_raw(writer, (pd_bytes){(char[MESSAGE_SIZE]){0}, MESSAGE_SIZE});
+}
+
+static void answer(PD_UNUSED void *service, pd_rpc_call *call) {
+  pd_writer reply = {0};
+  write_message(&reply);
+  pd_rpc_answer(call, NULL, &reply);
+}
+
+static pd_status *refuse(PD_UNUSED pd_bytes path) {
+  return pd_error(PD_UNIMPLEMENTED, "this server only echoes");
+}
+
+static void serve_grpc(void) {
+  static const pd_rpc_method method = {METHOD, answer};
+  pd_rpc *rpc;
+  pd_rpc_server *server;
+  pd_address address;
+  check(pd_address_parse(pd_bytes_of("127.0.0.1:0"), &address));
+  check(pd_rpc_new(1, &rpc));
+  check(pd_rpc_server_new(rpc, refuse, &server));
+  check(pd_rpc_server_add(server, &method, 1, NULL));
+  check(pd_rpc_server_listen(server, &address));
+  check(pd_rpc_server_start(server));
+  fprintf(stderr, "listening on %s\n", PD_ADDRESS_TEXT(&address));
+  pause();
+}
+
+static void on_answer(void *answered, pd_status *status, PD_UNUSED pd_reader reply) {
+  check(status);
+  sem_post(answered);
+}
+
+static void call_grpc(long port) {
+  static pd_rpc_channel *channel;
+  static sem_t answered;
+  if (!channel) {
+    pd_rpc *rpc;
+    char address[32];
+    snprintf(address, sizeof address, "127.0.0.1:%ld", port);
+    sem_init(&answered, 0, 0);
+    check(pd_rpc_new(1, &rpc));
+    check(pd_rpc_channel_new(rpc, address, &channel));
+  }
+  pd_writer request = {0};
+  write_message(&request);
+  check(pd_rpc_send(channel, &(pd_rpc_options){.path = METHOD}, &request, on_answer, &answered));
+  sem_wait(&answered);
+}
+
+int main(int argc, char **argv) {
+  bool tcp = argc >= 3 && strcmp(argv[2], "tcp") == 0;
+  if (argc == 3) (tcp ? serve_tcp : serve_grpc)();
+  if (argc != 5) return EXIT_FAILURE;
+  static int64_t times[MAX_CALLS];
+  long port = strtol(argv[3], NULL, 10);
+  size_t count = 0;
+  times[0] = pd_now();
+  for (int64_t end = times[0] + (int64_t)(strtod(argv[4], NULL) * PD_SECOND);
+       times[count] < end && count + 1 < MAX_CALLS;) {
+    (tcp ? call_tcp : call_grpc)(port);
+    times[++count] = pd_now();
+  }
+  for (size_t i = 0; i < count; i++) printf("%lld\n", (long long)(times[i + 1] - times[i]));
+  return EXIT_SUCCESS;
+}
