@@ -1,4 +1,4 @@
-// When the daemon ends: on SIGTERM or SIGINT, or after --idle-exit. It then drains: steps that have begun may
+// When the daemon ends: on a signal, or after --idle-exit. It then drains: steps that have begun may
 // finish, and new ones are refused. A second signal cuts that short.
 #include <event2/event.h>
 #include <signal.h>
@@ -13,7 +13,7 @@ static const struct timeval drain_poll_interval = {0, 10000};
 // Tensors that a run has left are about to be fetched, unless they have lain for longer than this.
 #define FETCH_PATIENCE PD_SECOND
 
-static const int signal_numbers[] = {SIGTERM, SIGINT};
+static const int signal_numbers[] = {SIGTERM, SIGINT, SIGHUP};
 
 static struct {
   struct event *signals[PD_COUNT_OF(signal_numbers)], *drain_poll;
@@ -52,7 +52,12 @@ void pd_daemon_exit(pd_daemon *daemon, const char *reason) {
 }
 
 static void on_signal(evutil_socket_t number, PD_UNUSED short what, void *daemon) {
-  pd_daemon_exit(daemon, number == SIGTERM ? "SIGTERM" : "SIGINT");
+  pd_daemon_exit(daemon, number == SIGTERM ? "SIGTERM" : number == SIGINT ? "SIGINT" : "SIGHUP");
+}
+
+static bool is_under_nohup(void) {
+  struct sigaction current;
+  return sigaction(SIGHUP, NULL, &current) == 0 && current.sa_handler == SIG_IGN;
 }
 
 // A signal that comes while later parts start is acted on once they have.
@@ -60,6 +65,7 @@ static pd_status *start(pd_daemon *daemon) {
   lifetime.drain_poll = event_new(daemon->events, -1, EV_PERSIST, poll_drain, daemon);
   if (!lifetime.drain_poll) return pd_out_of_memory();
   for (size_t i = 0; i < PD_COUNT_OF(signal_numbers); i++) {
+    if (signal_numbers[i] == SIGHUP && is_under_nohup()) continue;
     lifetime.signals[i] = evsignal_new(daemon->events, signal_numbers[i], on_signal, daemon);
     if (!lifetime.signals[i] || event_add(lifetime.signals[i], NULL) != 0)
       return pd_error(PD_INTERNAL, "cannot watch for signals");

@@ -4,12 +4,13 @@ import os
 import resource
 import signal
 import socket
+import subprocess
 import time
 
 import pytest
 
 from harness.notify import NotifySocket
-from harness.tasks import Daemon, wait_for
+from harness.tasks import ROOT, Daemon, wait_for
 from harness.worker import Worker, fails_with, fetched
 
 
@@ -37,6 +38,20 @@ def test_systemd_hears_ready_watchdog_and_stopping(tmp_path, abstract):
                 systemd.wait_for("WATCHDOG")
         systemd.wait_for("STOPPING")
         assert "warning" not in daemon.log() and len(daemon.log().splitlines()) == 2
+
+
+def test_the_probe_passes_quietly_under_mutual_tls_and_an_allow_list_without_loopback(tmp_path):
+    subprocess.run([ROOT / "deploy/install-packages", "tls-tests"], check=True)
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=ps -keyout key -out cert"
+    subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
+    tls = [f"--tls-cert={tmp_path}/cert", f"--tls-key={tmp_path}/key", f"--tls-client-ca={tmp_path}/cert"]
+    for index, flags in enumerate([tls, ["--allow", "192.0.2.0/24"]]):
+        with NotifySocket(tmp_path / f"notify{index}") as systemd:
+            with Daemon.alone(*flags, env=systemd.environment(watchdog=0.1)) as daemon:
+                before = daemon.log()
+                for _ in range(5):
+                    systemd.wait_for("WATCHDOG")
+                assert daemon.log() == before
 
 
 def test_a_failed_start_is_not_ready(tmp_path, daemon):
@@ -116,6 +131,14 @@ def test_a_drain_ends_with_its_time_or_a_second_signal(timeout, signals, logged)
         with fails_with("UNAVAILABLE", "shutting down"):
             waiting.result()
         assert daemon.process.wait(20) == 0 and logged in daemon.log()
+
+
+def test_a_hang_up_stops_it_cleanly_except_under_nohup():
+    with Daemon.alone(wrapper=["env", "--default-signal=HUP"]) as plain, Daemon.alone(wrapper=["nohup"]) as kept:
+        for daemon in (kept, plain):
+            daemon.process.send_signal(signal.SIGHUP)
+        assert plain.process.wait(20) == 0 and "SIGHUP: shutting down" in plain.log()
+        assert Worker(kept.address).is_answered() and "SIGHUP" not in kept.log()
 
 
 def test_idle_exit_waits_for_the_job_to_begin_and_for_its_last_call():
