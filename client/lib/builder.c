@@ -116,7 +116,7 @@ const char *pd_builder_node(pd_builder *builder, const char *name, const char *o
 }
 
 static bool has_node(pd_builder *builder, const char *what) {
-  return note(builder, builder && builder->node.size
+  return note(builder, builder && (builder->node.size || builder->node.failed)
                            ? NULL
                            : pd_invalid("'%s' is set where there is no new node", what));
 }

@@ -86,6 +86,10 @@ static size_t add_send_ops(pd_rpc_call *call, grpc_op *ops) {
 }
 
 static void answer(pd_rpc_call *call, pd_status *status, const pd_status *in_body, pd_writer *message) {
+  if (call->request_is_lost) {
+    pd_status_release(status);
+    status = pd_out_of_memory();
+  }
   if (message && !status) status = pd_rpc_make_buffer(message, &call->outgoing_buffer);
   if (message) pd_writer_clear(message);
   grpc_slice details = status ? grpc_slice_from_copied_string(pd_status_message(status)) : grpc_empty_slice();
@@ -123,8 +127,8 @@ static void on_read(pd_rpc_event *event, PD_UNUSED bool ok) {
   pd_rpc_call *call = PD_CONTAINER_OF(event, pd_rpc_call, reading.event);
   pd_rpc_intake_note(call);
   pd_status *status = call->request_buffer ? open_request(call) : NULL;
-  // Without memory for the request, it reads as a malformed one.
-  if (status) call->request.malformed = true;
+  // Without memory for the request, it reads as a malformed one, and the answer is put right.
+  if (status) call->request.malformed = call->request_is_lost = true;
   pd_status_release(status);
   call->reading.then(call->reading.context, call->request_buffer != NULL);
 }

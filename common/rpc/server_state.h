@@ -44,6 +44,7 @@ struct pd_rpc_call {
   int was_cancelled;
   stream_step reading, writing;
   bool sent_headers;
+  bool request_is_lost;  // for lack of memory
   int64_t start;
   size_t received_bytes, sent_bytes;
 

@@ -31,7 +31,7 @@ void pd_start_on_file_thread(pd_context *context, pd_compute_fn *compute) {
   pd_pool_submit(context->session->runtime->file_pool, &own->task, run_file_task);
 }
 
-static pd_status *local_path(pd_bytes given, bool is_directory, char **out_path) {
+pd_status *pd_local_path(pd_bytes given, char **out_path) {
   pd_text_skip(&given, "file://");
   PD_REQUIRE(given.size, "the path is empty");
   PD_REQUIRE(!memchr(given.data, '\0', given.size), "the path '%.*s' contains a NUL", PD_BYTES_ARGS(given));
@@ -43,15 +43,7 @@ static pd_status *local_path(pd_bytes given, bool is_directory, char **out_path)
                     PD_BYTES_ARGS(given));
   }
   char *path = pd_strdup(given);
-  pd_status *status = path ? pd_file_root_confine(path, is_directory, out_path) : pd_out_of_memory();
+  pd_status *status = path ? pd_file_root_confine(path, out_path) : pd_out_of_memory();
   pd_free(path);
   return status;
-}
-
-pd_status *pd_local_path(pd_bytes given, char **out_path) {
-  return local_path(given, false, out_path);
-}
-
-pd_status *pd_local_directory(pd_bytes given, char **out_path) {
-  return local_path(given, true, out_path);
 }

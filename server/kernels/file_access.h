@@ -11,6 +11,3 @@ void pd_start_on_file_thread(pd_context *context, pd_compute_fn *compute);
 // Errors: UNIMPLEMENTED for another scheme; INVALID_ARGUMENT for an empty path or one with a NUL;
 // PERMISSION_DENIED for one that --file-root does not allow. Waits for the disk.
 PD_MUST_USE pd_status *pd_local_path(pd_bytes given, char **out_path);
-
-// The same for a directory, which may be the root itself.
-PD_MUST_USE pd_status *pd_local_directory(pd_bytes given, char **out_path);

@@ -54,6 +54,7 @@ static pd_status *start(pd_daemon *daemon) {
   }
   if (settings->file_root) pd_log(PD_LOG_INFO, "clients may name files inside %s", pd_file_root());
   warn_if_exposed("--tls-key", settings->tls_key);
+  warn_if_exposed("--state-dir", settings->state_dir);
   warn_if_exposed("--config", settings->config);
   warn_if_exposed("--state-dir", settings->state_dir);
   if (pd_address_is_loopback(&daemon->identity.listen)) return NULL;

@@ -9,7 +9,7 @@ static const struct {
      {"RunGraph", "RegisterGraph", "Enqueue", "RunComponentFunction", "CreateContext", "UpdateContext"}},
     {PD_RPC_SESSION, {"StreamingEnqueue"}},
     {PD_RPC_CONTROL,
-     {"GetStatus", "Check", "KeepAlive", "CleanupGraph", "CleanupAll", "DeregisterGraph",
+     {"GetStatus", "GetReport", "Check", "KeepAlive", "CleanupGraph", "CleanupAll", "DeregisterGraph",
       "DeleteWorkerSession", "CloseContext", "MarkRecvFinished", "ListGraphs", "ListVariables", "Snapshot",
       "GetReport", "StartProfile", "StopProfile", "CollectProfile", "Terminate"}},
 };

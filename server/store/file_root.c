@@ -86,7 +86,7 @@ static pd_status *outside(const char *path) {
                   root);
 }
 
-pd_status *pd_file_root_confine(const char *path, bool is_directory, char **out_path) {
+pd_status *pd_file_root_confine(const char *path, char **out_path) {
   if (policy == NOWHERE) {
     return pd_error(PD_PERMISSION_DENIED,
                     "cannot use %s: this daemon listens beyond loopback, and so uses no file that a client "
@@ -96,12 +96,12 @@ pd_status *pd_file_root_confine(const char *path, bool is_directory, char **out_
   if (policy == ANYWHERE) {
     *out_path = pd_strdup(pd_bytes_of(path));
   } else {
-    const char *slash = strrchr(path, '/'), *name = is_directory ? "" : slash ? slash + 1 : path;
+    const char *slash = strrchr(path, '/'), *name = slash ? slash + 1 : path;
     location directory;
     if (!locate((pd_bytes){path, strlen(path) - strlen(name)}, &directory) ||
         !starts_at_root(directory.path) || !pd_file_root_contains(path))
       return outside(path);
-    *out_path = pd_format("%s%s%s", directory.path, is_directory && directory.size ? "" : "/", name);
+    *out_path = pd_format("%s/%s", directory.path, name);
   }
   return *out_path ? NULL : pd_out_of_memory();
 }

@@ -14,9 +14,9 @@ void pd_file_root_refuse_all(void);
 const char *pd_file_root(void);
 
 // The path to use in place of `path`, to be freed with pd_free. It need not exist. Under a root it is
-// absolute, and only its last part can be a link. The name of a file may be given a suffix, so only a
-// directory can be the root itself. PERMISSION_DENIED if the path is not allowed.
-PD_MUST_USE pd_status *pd_file_root_confine(const char *path, bool is_directory, char **out_path);
+// absolute, and only its last part can be a link. That part may be given a suffix, so the root itself
+// does not count as inside. PERMISSION_DENIED if the path is not allowed.
+PD_MUST_USE pd_status *pd_file_root_confine(const char *path, char **out_path);
 
 // For a name made from a confined path, before it is opened in a way that follows links. Accepts any path
 // that is not below the root, since that is the daemon's own.

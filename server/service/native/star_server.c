@@ -96,9 +96,11 @@ static void on_acceptable(evutil_socket_t listener, PD_UNUSED short what, void *
   pd_status *status =
       socket < 0 ? pd_error(PD_RESOURCE_EXHAUSTED, "%s", strerror(errno)) : add_client(server, socket);
   if (!status) return;
-  pd_log(PD_LOG_WARNING, "cannot accept a Star connection, and will try again in a second: %s",
-         pd_status_message(status));
+  static pd_log_limit failures;
+  pd_log_limited(&failures, PD_LOG_WARNING, "cannot accept a Star connection: %s", pd_status_message(status));
   pd_status_release(status);
+  if (socket >= 0) return;
+  // The connection still waits, and the listener would spin.
   event_del(server->acceptable);
   event_add(server->retry, &(struct timeval){1, 0});
 }

@@ -1,0 +1,55 @@
+"""Crowds and messages at full size. Needs 8 GB of memory. With `-s` it prints the peaks of resident memory."""
+
+import contextlib
+import socket
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+from harness.load import DOORS, bench
+from harness.native import StarClient
+from harness.tasks import Daemon
+from harness.worker import Worker, fails_with
+
+MIB = 1 << 20
+FLOAT = {"T": tf.float32}
+
+
+@pytest.mark.parametrize("via", DOORS)
+def test_256_clients_push_4_mib_at_a_budget_of_512_mib(via):
+    with Daemon.alone("--memory-budget", "512MiB") as task:
+        report = bench(task.address, via, "--workload", "bulk", "--connections", 256, "--seconds", 3)
+        peak = task.memory_mb("VmHWM") * MIB / 1e6
+        print(f"\n{via}: {report['calls']} calls, at most {peak:.0f} MB resident")
+        assert report["calls"] >= 256 and peak < 700
+        bench(task.address, via, "--workload", "dense", "--seconds", "0.2")
+
+
+def test_300_mb_need_no_setting():
+    with Daemon.alone() as task:
+        worker, x = Worker(task.address), np.arange(300 << 18, dtype=np.float32)
+        graph = worker.graph()
+        graph.send(graph.add("Neg", graph.receive("x"), **FLOAT), "y")
+        assert np.array_equal(worker.run_once(graph, {"x": x}, ["y"])["y"], -x)
+
+
+def test_a_fetch_just_under_and_just_over_2_gib():
+    with Daemon.alone() as task:
+        worker = Worker(task.address)
+        graph = worker.graph()
+        graph.send(graph.add("Fill", graph.receive("size", tf.int32), graph.const(3.0), **FLOAT), "y")
+        handle, count = worker.register(graph), 1 << 29
+        with fails_with("RESOURCE_EXHAUSTED", "would be 2147483", "partition the variable"):
+            worker.run(handle, {"size": [count]}, ["y"])
+        y = worker.run(handle, {"size": [count - 1000]}, ["y"], timeout=600)["y"]
+        assert y.shape == (count - 1000,) and y[0] == y[-1] == 3
+
+
+def test_a_star_client_that_never_says_hello_is_dropped():
+    with Daemon.alone() as task, contextlib.closing(StarClient(task.address)) as greeted:
+        with socket.create_connection(greeted.star_address, 60) as silent:
+            assert silent.recv(1) == b""
+        task.wait_for_log("has not said hello in 10 seconds")
+        with fails_with("NOT_FOUND"):
+            greeted.run("absent")
