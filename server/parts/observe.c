@@ -102,6 +102,7 @@ static pd_status *start_reports(pd_daemon *daemon) {
   sources.runtime = daemon->runtime;
   sources.peers = daemon->peers;
   sources.contexts = daemon->eager;
+  sources.snapshots = daemon->snapshots;
   pd_loop_call(observatory.loop, set_sources, &sources);
   PD_TRY(pd_add_monitor_service(daemon->server, &observatory));
   return pd_add_profiler_service(daemon->server, &observatory);

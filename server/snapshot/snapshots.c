@@ -25,7 +25,19 @@ struct pd_snapshots {
   pthread_cond_t changed;
   pd_list waiting, served;  // the requests for the next snapshot, and for the one in hand
   bool is_finishing;
+  pd_snapshot_stats stats;
+  time_t saved_until;
 };
+
+pd_snapshot_stats pd_snapshots_stats(pd_snapshots *snapshots) {
+  if (!snapshots) return (pd_snapshot_stats){0};
+  pthread_mutex_lock(&snapshots->mutex);
+  pd_snapshot_stats stats = snapshots->stats;
+  stats.unsaved_seconds = time(NULL) - snapshots->saved_until;
+  pthread_mutex_unlock(&snapshots->mutex);
+  stats.unsaved_seconds = PD_MAX(stats.unsaved_seconds, 0);
+  return stats;
+}
 
 static pd_snapshot_report report_newest(pd_snapshots *own, int64_t started) {
   const pd_manifest *manifest = own->newest.manifest;
@@ -98,6 +110,11 @@ static void serve_locked(pd_snapshots *own) {
   if (status && !pd_cancel_reason(own->options.stopping))
     pd_log(PD_LOG_ERROR, "%s. The earlier ones are kept", pd_status_message(status));
   pthread_mutex_lock(&own->mutex);
+  ++*(status ? &own->stats.failed : &own->stats.completed);
+  if (!status) {
+    own->stats.newest = report.number;
+    own->saved_until = own->newest.manifest->unix_seconds;
+  }
   while (own->served.first) {
     pd_snapshot_request *request = request_of(own->served.first);
     move_locked(request, NULL);
@@ -178,6 +195,8 @@ pd_status *pd_snapshots_open(const pd_snapshot_options *options, pd_snapshots **
 }
 
 pd_status *pd_snapshots_start(pd_snapshots *snapshots) {
+  snapshots->stats.newest = snapshots->newest.manifest ? snapshots->newest.manifest->number : 0;
+  snapshots->saved_until = time(NULL);
   PD_TRY(pd_thread_start(&snapshots->thread, "pd-snapshot", run, snapshots));
   snapshots->has_thread = true;
   return NULL;

@@ -31,6 +31,15 @@ PD_MUST_USE pd_status *pd_snapshots_finish(pd_snapshots *snapshots);
 // Accepts NULL.
 void pd_snapshots_free(pd_snapshots *snapshots);
 
+typedef struct pd_snapshot_stats {
+  uint64_t completed, failed;  // since the start
+  uint64_t newest;             // its number, or 0
+  int64_t unsaved_seconds;  // since its moment or the start, whichever is later: what a crash would lose now
+} pd_snapshot_stats;
+
+// Thread-safe. NULL gives zeros.
+pd_snapshot_stats pd_snapshots_stats(pd_snapshots *snapshots);
+
 typedef struct pd_snapshot_report {
   uint64_t number, base;  // `base` is the oldest snapshot whose rows it shares, or else its own number
   const char *folder;

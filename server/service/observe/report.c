@@ -15,6 +15,7 @@
 #include "server/service/observe/draft.h"
 #include "server/service/observe/parts.h"
 #include "server/service/peers.h"
+#include "server/snapshot/snapshots.h"
 #include "server/trace/calls.h"
 #include "server/trace/profiler.h"
 #include "server/trace/waiting.h"
@@ -240,6 +241,14 @@ static void add_sessions_and_steps(pd_draft *draft) {
   pd_draft_count(draft, draft->root, "runs", pd_steps_get_activity(&runtime->steps).runs);
 }
 
+static void add_snapshots(pd_draft *draft) {
+  pd_snapshot_stats stats = pd_snapshots_stats(draft->sources->snapshots);
+  pd_draft_set(
+      draft, draft->root, "snapshots",
+      json_pack("{sI sI sI sI}", "completed", (json_int_t)stats.completed, "failed", (json_int_t)stats.failed,
+                "newest", (json_int_t)stats.newest, "unsaved_seconds", (json_int_t)stats.unsaved_seconds));
+}
+
 pd_status *pd_report_make(const pd_report_sources *sources, size_t limit, json_t **out_report) {
   size_t total_bytes = pd_live_bytes();
   pd_draft draft = {.sources = sources,
@@ -255,6 +264,7 @@ pd_status *pd_report_make(const pd_report_sources *sources, size_t limit, json_t
   add_graphs(&draft);
   add_contexts(&draft);
   add_peers(&draft);
+  add_snapshots(&draft);
   add_memory(&draft, total_bytes);
   json_decref(draft.memory_by_kind);
   pd_arena_clear(&draft.arena);

@@ -15,6 +15,7 @@ typedef struct pd_report_sources {
   struct pd_runtime *runtime;
   struct pd_peers *peers;
   struct pd_eager_contexts *contexts;
+  struct pd_snapshots *snapshots;  // optional
 } pd_report_sources;
 
 // Each list has its `limit` most notable rows, and totals cover all. One thread at a time. It may wait for a
