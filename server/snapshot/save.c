@@ -187,7 +187,7 @@ static pd_status *link_earlier_rows(saving *own) {
   for (size_t i = 0; i < own->count && !status; i++) {
     if (own->items[i].scan) status = pd_embedding_table_link(own->items[i].entry, from, own->folder);
   }
-  own->cannot_link = status != NULL;
+  own->cannot_link = status && pd_status_code(status) != PD_RESOURCE_EXHAUSTED;
   return status;
 }
 
