@@ -10,24 +10,26 @@
 #include "server/daemon.h"
 
 // They start from the top and stop from the bottom. Each is a pd_NAME_part, defined in parts/.
-#define PARTS(PART)                                                         \
-  PART(process)   /* limits and malloc, before there are threads */         \
-  PART(limits)    /* the memory budget */                                   \
-  PART(access)    /* --allow, TLS and --file-root */                        \
-  PART(lifetime)  /* signals, --idle-exit and draining */                   \
-  PART(runtime)   /* network threads, peers, pool and store */              \
-  PART(admission) /* back-pressure */                                       \
-  PART(observe)   /* HTTP, and the log of long waits */                     \
-  PART(state)     /* loads --state-dir; its stop takes the last snapshot */ \
-  PART(port)      /* the gRPC port; once it has stopped, nothing runs */    \
-  PART(worker)    /* WorkerService */                                       \
-  PART(eager)     /* EagerService */                                        \
-  PART(native)    /* paramd.v1 and Star */                                  \
-  PART(snapshots) /* on a timer and on request */                           \
-  PART(reports)   /* the profiler's services, and what HTTP shows */        \
-  PART(health)    /* probes the gRPC port */                                \
-  PART(serving)   /* takes calls; its stop fails those that still wait */   \
-  PART(systemd)   /* readiness, status and watchdog */
+#define PARTS(PART)                                                          \
+  PART(process)    /* limits and malloc, before there are threads */         \
+  PART(limits)     /* the memory budget */                                   \
+  PART(access)     /* --allow, TLS and --file-root */                        \
+  PART(lifetime)   /* signals, --idle-exit and draining */                   \
+  PART(runtime)    /* network threads, peers, pool and store */              \
+  PART(admission)  /* back-pressure */                                       \
+  PART(observe)    /* HTTP, and the log of long waits */                     \
+  PART(collective) /* groups, step sequences and links to members */         \
+  PART(state)      /* loads --state-dir; its stop takes the last snapshot */ \
+  PART(port)       /* the gRPC port; once it has stopped, nothing runs */    \
+  PART(worker)     /* WorkerService */                                       \
+  PART(eager)      /* EagerService */                                        \
+  PART(native)     /* paramd.v1 and Star */                                  \
+  PART(members)    /* the calls that collectives need */                     \
+  PART(snapshots)  /* on a timer and on request */                           \
+  PART(reports)    /* the profiler's services, and what HTTP shows */        \
+  PART(health)     /* probes the gRPC port */                                \
+  PART(serving)    /* takes calls; its stop fails those that still wait */   \
+  PART(systemd)    /* readiness, status and watchdog */
 
 #define DECLARE(name) extern const pd_part pd_##name##_part;
 #define LIST(name) &pd_##name##_part,

@@ -14,13 +14,15 @@ const pd_setting pd_setting_table[] = {
     {"listen", "HOST:PORT", TEXT(listen), "where to listen (default: from this task's cluster entry)"},
     {"star-port", "PORT", NUMBER(star_port, 0, 65535), "the port of the Star path, or 0 for any free one",
      .fallback = "0"},
+    {"collective-leader", "TASK", TEXT(collective_leader),
+     "who leads collective groups, such as /job:worker/replica:0/task:0 (default: this task)"},
 
     HEADING("Running"),
     {"devices", "N", NUMBER(devices, 1, 1024), "CPU devices", .fallback = "1"},
     {"threads", "N", NUMBER(threads, 1, 1024),
      "threads for kernels (default: the cores that the process may use)"},
     {"step-timeout", "TIME", DURATION(step_timeout, PD_MILLISECOND),
-     "for all subgraphs of a paramd.v1 step to arrive", .fallback = "60s"},
+     "for all subgraphs or members of a paramd.v1 step to arrive", .fallback = "60s"},
 
     HEADING("Durable state"),
     {"state-dir", "DIR", PATH(state_dir), "keep snapshots here, and load the newest at the start"},

@@ -9,7 +9,7 @@
 
 // A setting that is not given has its row's fallback. Without one, a number is -1 and anything else is zero.
 typedef struct pd_settings {
-  const char *cluster, *ps_hosts, *worker_hosts, *job, *listen;
+  const char *cluster, *ps_hosts, *worker_hosts, *job, *listen, *collective_leader;
   int task, devices, threads, star_port;
   int64_t step_timeout, drain_timeout, idle_exit;
 

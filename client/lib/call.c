@@ -71,7 +71,7 @@ static void move_mark(pd_call *call, pd_code code) {
     mark->previous_step_id = pd_result_step_id(call->result);
   } else {
     atomic_compare_exchange_strong(&mark->previous_step_id, &call->previous_step_id,
-                                   code == PD_ABORTED ? 0 : PD_STEP_IN_DOUBT);
+                                   code == PD_ABORTED ? PD_STEP_AFTER_ABORT : PD_STEP_IN_DOUBT);
   }
 }
 

@@ -18,8 +18,8 @@ enum { PD_MAX_TENSOR_NAME = 2048 };
 enum { PD_FEEDS_FIELD = 3, PD_FETCHES_FIELD = 1 };
 enum { PD_STEP_ID_FIELD = 2 };  // of RunGraphResponse
 
-// The previous step id of a caller that does not know how its last call ended.
-enum { PD_STEP_IN_DOUBT = -1 };
+// The previous step id of a caller whose last call failed, and of one that has been told to resynchronise.
+enum { PD_STEP_IN_DOUBT = -1, PD_STEP_AFTER_ABORT = -2 };
 
 // "x:0" gives "x", so that the two spellings compare equal.
 static inline pd_bytes pd_short_tensor_name(pd_bytes name) {

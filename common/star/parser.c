@@ -38,12 +38,12 @@ static pd_status *take_frame(pd_star_parser *parser, pd_bytes rest, size_t *out_
   *out_used = 0;
   if (rest.size < sizeof header) return NULL;
   memcpy(&header, rest.data, sizeof header);
-  PD_REQUIRE(header.type >= PD_STAR_RUN && header.type <= PD_STAR_DONE && !header.reserved,
+  PD_REQUIRE(header.type >= PD_STAR_RUN && header.type <= PD_STAR_PEER && !header.reserved,
              "a frame has the unknown type %u", header.type | (unsigned)header.reserved << 8);
   PD_REQUIRE(header.meta_size <= PD_STAR_MAX_META, "a frame has %u bytes of meta, and the limit is %d",
              header.meta_size, PD_STAR_MAX_META);
-  PD_REQUIRE(header.type == PD_STAR_CHUNK || !header.payload_size, "a frame of type %u has a payload",
-             header.type);
+  PD_REQUIRE(header.type == PD_STAR_CHUNK || header.type == PD_STAR_PEER || !header.payload_size,
+             "a frame of type %u has a payload", header.type);
   size_t size = sizeof header + header.meta_size;
   if (rest.size < size) return NULL;
   parser->payload = NULL;

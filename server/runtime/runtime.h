@@ -24,6 +24,7 @@ struct pd_runtime {
   uint64_t *incarnations;  // by device; new at each start
   pd_op_registry ops;
   pd_transport *transport;
+  struct pd_collectives *collectives;  // set before the first step; NULL without them
   pd_pool *pool;
   pd_pool *file_pool;  // for work that waits for a disk
   pd_store *store;

@@ -7,6 +7,7 @@
 #include "common/base/system.h"
 #include "common/base/text.h"
 #include "common/wire/message.h"
+#include "server/collective/collectives.h"
 #include "server/service/cluster_codec.h"
 #include "server/service/observe/step_stats.h"
 #include "server/service/unary.h"
@@ -102,6 +103,7 @@ static pd_status *clean_up_step(void *context, const void *message, PD_UNUSED pd
   pd_worker_service *service = context;
   const Tensorflow__CleanupGraphRequest *request = message;
   pd_steps_clean_up(&service->runtime->steps, request->step_id);
+  pd_collectives_clean_up(service->runtime->collectives, request->step_id);
   pd_abandon_partial_run(service, request->step_id);
   return NULL;
 }

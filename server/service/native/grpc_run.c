@@ -43,8 +43,9 @@ static void write_and_unlock(grpc_run *own) {
     pd_write_chunk_field(&message, PD_FETCHES_FIELD, fetch);
     if (pd_outgoing_is_sent(fetch)) pd_outgoing_clear(&own->fetches[own->sent++]);
   }
-  bool has_message = message.size || message.failed;
   bool answers = !own->writing && own->done && (own->status || own->sent == own->ready);
+  if (answers) pd_write_number_field(&message, PD_STEP_ID_FIELD, (uint64_t)own->run.step_id);
+  bool has_message = message.size || message.failed;
   own->writing |= has_message || answers;
   pthread_mutex_unlock(&own->mutex);
   if (answers) {

@@ -292,7 +292,7 @@ static pd_status *compute_handle(Tensorflow__GraphDef *graph, pd_signature *sign
     pd_write_varint(&bytes, pd_shape_encoded_size(signature->feeds[i].shape));
     pd_shape_encode(&bytes, signature->feeds[i].shape);
   }
-  XXH128_hash_t hash = XXH3_128bits(bytes.bytes, bytes.size);
+  XXH128_hash_t hash = XXH3_128bits_withSeed(bytes.bytes, bytes.size, (uint64_t)signature->collective_key);
   snprintf(signature->handle, sizeof signature->handle, "%016" PRIx64 "%016" PRIx64, hash.high64, hash.low64);
   pd_status *status = pd_writer_check(&bytes);
   pd_writer_clear(&bytes);
@@ -391,6 +391,7 @@ pd_status *pd_rewrite_graph(pd_session *session, const Paramd__V1__RegisterGraph
   }
   graph->node = own.result;
   graph->n_node = signature->node_count = own.result_count;
+  signature->collective_key = request->collective_key;
   PD_TRY(compute_handle(graph, signature));
   for (size_t i = 0; i < graph->n_node; i++) PD_TRY(place(&own, graph->node[i], signature));
   return NULL;

@@ -21,6 +21,7 @@ typedef struct pd_signature {
   pd_endpoint *feeds, *fetches;
   const char **targets;
   size_t feed_count, fetch_count, target_count, node_count;
+  int64_t collective_key;
   bool sends_to_other_tasks;
 } pd_signature;
 

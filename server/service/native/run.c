@@ -69,12 +69,39 @@ static void on_done(void *context, pd_status *status) {
           pd_invalid("the graph finished without a value for the fetch '%s'", signature->fetches[i].name);
   }
   if (!status) status = pd_status_retain(run->refused_fetch);
-  pd_shared_steps_leave(&run->native->steps, &run->share);
+  if (run->turn.key) {
+    status = pd_turn_end(run->native->runtime->collectives, &run->turn, status);
+    if (!status) run->step_id = run->turn.claim.id;
+  } else {
+    pd_shared_steps_leave(&run->native->steps, &run->share);
+  }
   run->door->on_done(run, status);
 }
 
 static void on_cancel(pd_cancel_hook *hook, pd_status *reason) {
   pd_step_fail(PD_CONTAINER_OF(hook, pd_native_run, on_cancel)->share.step, pd_status_retain(reason));
+}
+
+static void execute(pd_native_run *run) {
+  pd_native_graph *graph = run->graph;
+  atomic_fetch_add_explicit(&graph->runs, 1, memory_order_relaxed);
+  pd_cancel_add_or_run(run->cancel, &run->on_cancel, on_cancel);
+  pd_run_start(&(pd_run_options){.plan = graph->plan,
+                                 .session = run->native->graphs.session,
+                                 .step = run->share.step,
+                                 .call_frame = &run->frame,
+                                 .done = on_done,
+                                 .context = run});
+}
+
+static void on_turn(pd_turn *turn, pd_status *refusal) {
+  pd_native_run *run = PD_CONTAINER_OF(turn, pd_native_run, turn);
+  run->share.step = turn->step;
+  if (refusal) {
+    run->door->on_done(run, refusal);
+  } else {
+    execute(run);
+  }
 }
 
 pd_status *pd_native_run_start(pd_native_run *run, pd_cancel *cancel) {
@@ -87,17 +114,19 @@ pd_status *pd_native_run_start(pd_native_run *run, pd_cancel *cancel) {
     if (status) return pd_status_prefix(status, "the feed '%s'", expected->name);
     pd_assembly_clear(&run->feeds[i]);
   }
+  run->cancel = cancel;
+  if (graph->signature.collective_key && !run->head.has_step) {
+    run->turn = (pd_turn){.key = graph->signature.collective_key,
+                          .previous_step_id = run->head.previous_step_id,
+                          .keeps_values = graph->signature.sends_to_other_tasks,
+                          .cancel = cancel,
+                          .begin = on_turn};
+    pd_turn_take(run->native->runtime->collectives, &run->turn);
+    return NULL;
+  }
   PD_TRY(pd_shared_steps_join(&run->native->steps, &run->head, graph->signature.sends_to_other_tasks,
                               &run->share));
-  atomic_fetch_add_explicit(&graph->runs, 1, memory_order_relaxed);
-  run->cancel = cancel;
-  pd_cancel_add_or_run(cancel, &run->on_cancel, on_cancel);
-  pd_run_start(&(pd_run_options){.plan = graph->plan,
-                                 .session = run->native->graphs.session,
-                                 .step = run->share.step,
-                                 .call_frame = &run->frame,
-                                 .done = on_done,
-                                 .context = run});
+  execute(run);
   return NULL;
 }
 

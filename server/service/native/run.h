@@ -3,6 +3,7 @@
 #pragma once
 
 #include "common/native/assembly.h"
+#include "server/collective/collectives.h"
 #include "server/service/native/graphs.h"
 #include "server/service/native/shared_steps.h"
 
@@ -34,6 +35,8 @@ struct pd_native_run {
   pd_status *refused_fetch;  // the first fetch that could not be sent
   pd_call_frame frame;
   pd_step_share share;
+  pd_turn turn;     // if its step id comes from a sequence
+  int64_t step_id;  // that id, for the door to report, once the run has succeeded; else 0
   pd_cancel *cancel;
   pd_cancel_hook on_cancel;
 };

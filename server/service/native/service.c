@@ -73,6 +73,7 @@ static pd_status *describe_graph(pd_native_graph *graph, pd_arena *arena, Paramd
   info->handle = signature->handle;
   info->nodes = (uint32_t)signature->node_count;
   info->runs = graph->runs;
+  info->collective_key = signature->collective_key;
   info->n_feeds = signature->feed_count;
   info->n_fetches = signature->fetch_count;
   info->targets = pd_arena_alloc(arena, signature->target_count, sizeof(char *));

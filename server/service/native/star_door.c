@@ -20,6 +20,7 @@ struct pd_star_door {
   pd_call_meter *meter;
   pd_star_connection *connection;
   pd_loop *loop;
+  pd_peer_link *member;  // the loop's; NULL unless another member of a collective group has connected
 
   // The loop's. A frame that needs room stops the connection until there is some.
   pd_ticket ticket;  // has the room of the calls that are not yet started
@@ -110,9 +111,13 @@ static void hand_over_room(star_call *call) {
 // ---- Answering ----
 
 // Consumes `status`.
-static void send_done(pd_star_door *door, uint32_t id, pd_status *status) {
+static void send_done(pd_star_door *door, uint32_t id, int64_t step_id, pd_status *status) {
   pd_writer frames = {0};
-  pd_star_write_done(&frames, id, status);
+  if (status) {
+    pd_star_write_done(&frames, id, status);
+  } else {
+    pd_star_write_stepped(&frames, id, step_id);
+  }
   pd_status_release(status);
   pd_star_send(door->connection, id, &frames, false);
 }
@@ -126,7 +131,7 @@ static void finish_call(star_call *call, pd_status *status) {
   pthread_mutex_unlock(&door->mutex);
   pd_call_meter_move(door->meter, call->received_bytes, call->sent_bytes);
   pd_call_meter_end(door->meter, call->start, status, call->received_bytes + call->sent_bytes);
-  send_done(door, call->id, status);
+  send_done(door, call->id, call->run.step_id, status);
   release_call(call);
 }
 
@@ -150,7 +155,7 @@ static const pd_native_door native_door = {on_fetch, on_done};
 static void open_call(pd_star_door *door, uint32_t id, const pd_run_head *head) {
   star_call *call = pd_malloc(sizeof *call);
   if (!call) {
-    send_done(door, id, pd_out_of_memory());
+    send_done(door, id, 0, pd_out_of_memory());
     return;
   }
   *call = (star_call){.door = door, .id = id, .start = pd_now(), .refs = 1};
@@ -206,6 +211,11 @@ static pd_status *continue_call(star_call *call, const pd_star_header *header, p
 static pd_status *on_frame(void *context, const pd_star_header *header, pd_bytes meta, char **out_payload) {
   pd_star_door *door = context;
   PD_REQUIRE(header->type != PD_STAR_DONE, "a client cannot send DONE");
+  if (header->type == PD_STAR_PEER) {
+    if (!door->member)
+      PD_TRY(pd_peer_link_new(door->options.native->runtime->collectives, door->connection, &door->member));
+    return pd_peer_link_frame(door->member, header, meta, out_payload);
+  }
   star_call *call = find_call(door, header->call);
   if (call) {
     pd_status *status = continue_call(call, header, meta, out_payload);
@@ -217,11 +227,16 @@ static pd_status *on_frame(void *context, const pd_star_header *header, pd_bytes
   pd_run_head head;
   pd_status *status = pd_read_run_head(pd_reader_of(meta), NULL, &head);
   if (status) {
-    send_done(door, header->call, status);
+    send_done(door, header->call, 0, status);
   } else {
     open_call(door, header->call, &head);
   }
   return NULL;
+}
+
+static void on_frame_end(void *context) {
+  pd_star_door *door = context;
+  if (door->member) pd_peer_link_frame_end(door->member);
 }
 
 static pd_status *on_hello(void *context, const pd_star_hello *hello) {
@@ -240,6 +255,7 @@ static pd_status *on_hello(void *context, const pd_star_hello *hello) {
 static void on_closed(void *context, pd_status *reason) {
   pd_star_door *door = context;
   door->is_closed = true;
+  if (door->member) pd_peer_link_closed(door->member, reason);
   if (pd_ticket_withdraw(&door->ticket)) on_admitted(&door->ticket);
   pd_ticket_return(&door->ticket);
   if (pd_status_code(reason) == PD_INVALID_ARGUMENT || pd_status_code(reason) == PD_UNAUTHENTICATED) {
@@ -269,7 +285,8 @@ static void on_closed(void *context, pd_status *reason) {
 
 pd_status *pd_star_door_new(pd_loop *loop, pd_star_link link, const pd_star_door_options *options,
                             pd_star_door **out_door) {
-  static const pd_star_handler handler = {.on_hello = on_hello, .on_frame = on_frame};
+  static const pd_star_handler handler = {
+      .on_hello = on_hello, .on_frame = on_frame, .on_frame_end = on_frame_end};
   pd_star_door *door = pd_malloc(sizeof *door);
   if (!door) {
     pd_star_link_close(&link);

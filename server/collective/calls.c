@@ -1,0 +1,124 @@
+// Calls to the leader, which need no network when it is this task, and the channels to other tasks.
+#include "common/base/alloc.h"
+#include "common/wire/message.h"
+#include "server/collective/internal.h"
+
+// A task calls only its leader and its neighbours in a ring or tree. Calls outlive their channel.
+enum { MAX_CHANNELS = 1024 };
+
+typedef struct channel {
+  pd_indexed indexed;
+  pd_rpc_channel *rpc;
+  char address[];
+} channel;
+
+static channel *find_channel(pd_collectives *collectives, const char *address) {
+  PD_TABLE_EACH_MATCH (entry, &collectives->channels.table, pd_hash(pd_bytes_of(address), 0)) {
+    if (strcmp(PD_ITEM_OF_ENTRY(entry, channel)->address, address) == 0)
+      return PD_ITEM_OF_ENTRY(entry, channel);
+  }
+  return NULL;
+}
+
+static void drop_channel(pd_collectives *collectives, channel *own) {
+  if (!own) return;
+  pd_index_remove(&collectives->channels, &own->indexed);
+  pd_rpc_channel_free(own->rpc);
+  pd_free(own);
+}
+
+static void keep_channels(pd_collectives *collectives, size_t count) {
+  pd_list *all = &collectives->channels.recency;
+  while (all->count > count) drop_channel(collectives, PD_ITEM_OF_LINK(all->first, channel));
+}
+
+void pd_channels_clear(pd_collectives *collectives) {
+  keep_channels(collectives, 0);
+}
+
+pd_status *pd_channel_to(pd_collectives *collectives, const char *address, pd_rpc_channel **out_channel) {
+  channel *own = find_channel(collectives, address);
+  if (!own) {
+    keep_channels(collectives, MAX_CHANNELS - 1);
+    size_t size = strlen(address) + 1;
+    own = pd_malloc(sizeof *own + size);
+    if (!own) return pd_out_of_memory();
+    memcpy(own->address, address, size);
+    pd_status *status = pd_rpc_channel_new(collectives->rpc, address, &own->rpc);
+    if (status) {
+      pd_free(own);
+      return status;
+    }
+    pd_index_add(&collectives->channels, &own->indexed, pd_hash(pd_bytes_of(address), 0));
+  }
+  pd_list_move_to_end(&collectives->channels.recency, &own->indexed.recency);
+  *out_channel = own->rpc;
+  return NULL;
+}
+
+// ---- The leader ----
+
+typedef struct leader_call {
+  pd_question question;  // if the leader is this task
+  pd_collectives *collectives;
+  const pd_collective_method *method;
+  pd_reply_fn *done;
+  void *context;
+  bool has_deadline;
+} leader_call;
+
+static void on_reply(void *context, pd_status *status, pd_reader reply) {
+  leader_call *call = context;
+  pd_collectives *collectives = call->collectives;
+  pd_arena arena = {0};
+  const void *message = NULL;
+  if (!status) status = pd_message_parse(call->method->reply_type, reply, &arena, &message);
+  pd_collectives_lock(collectives);
+  // After a cut, TCP may not try the old connection again for minutes.
+  if (collectives->leader && call->has_deadline && pd_status_code(status) == PD_DEADLINE_EXCEEDED)
+    drop_channel(collectives, find_channel(collectives, collectives->leader->address));
+  call->done(call->context, status, message);
+  pd_collectives_unlock(collectives);
+  pd_arena_clear(&arena);
+  pd_writer_clear(&call->question.reply);
+  pd_free(call);
+  collectives->busy--;
+}
+
+static void on_own_answer(pd_question *question) {
+  const pd_writer *reply = &question->reply;
+  on_reply(PD_CONTAINER_OF(question, leader_call, question),
+           question->status ? question->status : pd_writer_check(reply),
+           pd_reader_of((pd_bytes){reply->bytes, reply->size}));
+}
+
+static pd_status *send_call(leader_call *call, const ProtobufCMessage *request, pd_rpc_options options) {
+  pd_collectives *collectives = call->collectives;
+  if (!collectives->leader) return call->method->serve(collectives, request, &call->question);
+  pd_rpc_channel *to_leader;
+  PD_TRY(pd_channel_to(collectives, collectives->leader->address, &to_leader));
+  pd_writer bytes = {0};
+  pd_write_message(&bytes, request);
+  options.path = call->method->path;
+  return pd_rpc_send(to_leader, &options, &bytes, on_reply, call);
+}
+
+pd_status *pd_ask_leader(pd_collectives *collectives, const pd_collective_method *method,
+                         const ProtobufCMessage *request, pd_rpc_options options, pd_reply_fn *done,
+                         void *context) {
+  PD_TRY(pd_closing_reason(collectives));
+  leader_call *call = pd_malloc(sizeof *call);
+  if (!call) return pd_out_of_memory();
+  *call = (leader_call){.question = {.on_answer = on_own_answer, .cancel = options.cancel},
+                        .collectives = collectives,
+                        .method = method,
+                        .done = done,
+                        .context = context,
+                        .has_deadline = options.timeout != 0};
+  collectives->busy++;
+  pd_status *status = send_call(call, request, options);
+  if (!status) return NULL;
+  collectives->busy--;
+  pd_free(call);
+  return status;
+}
