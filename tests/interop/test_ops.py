@@ -15,7 +15,9 @@ for module in sorted((HERE / "op_cases").glob("*.py")):
 
 # The ops that TensorFlow has too.
 OPS = [name for name in differential.declarations() if op_def_registry.get(name)]
-OWN_OPS = ["StarRunGraph"]  # test_native.py runs it
+# tests/python/test_embedding_ops.py runs these, and test_native.py runs StarRunGraph.
+EMBEDDING_OPS = "Apply Create Export Handle Import Lookup PooledApply PooledLookup Remove Stats Sweep"
+OWN_OPS = [*(f"HashEmbedding{name}" for name in EMBEDDING_OPS.split()), "StarRunGraph"]
 
 
 def test_only_the_listed_ops_are_unknown_to_tensorflow():

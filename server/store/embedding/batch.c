@@ -29,6 +29,7 @@ struct batch_job {
   const float *input, *state;
   float *output;
   pd_embedding_rule *rule;
+  int64_t least_step;
 
   pd_key_groups groups;
   float *scratch;  // for each stripe
@@ -275,6 +276,7 @@ static pd_status *run_grouped(batch_job *job) {
   } else if (!try_lock_all(job)) {
     return pd_would_block();
   }
+  pd_embedding_advance(table, job->least_step);
   if (job->rule) job->rule->begin(job->rule, ++table->step);
   bool shares_outputs = batch->bags && job->output;
   if (batch->pool && batch->may_block && !shares_outputs) {
@@ -285,6 +287,7 @@ static pd_status *run_grouped(batch_job *job) {
     visit_stripes(job, 0, PD_STRIPES);
   }
   pthread_rwlock_unlock(&table->gate);
+  (job->output ? pd_count_read : pd_count_write)(&table->resource, batch->count * table->dim * sizeof(float));
   return job->lacked_memory ? pd_embedding_cannot_grow(table) : NULL;
 }
 
@@ -322,9 +325,13 @@ pd_status *pd_embedding_update(pd_embedding *table, const pd_embedding_batch *ba
 }
 
 pd_status *pd_embedding_assign(pd_embedding *table, const pd_embedding_batch *batch, const float *values,
-                               const float *state) {
-  return run(&(batch_job){
-      .table = table, .batch = batch, .visit_stripe = assign_each, .input = values, .state = state});
+                               const float *state, int64_t step) {
+  return run(&(batch_job){.table = table,
+                          .batch = batch,
+                          .visit_stripe = assign_each,
+                          .input = values,
+                          .state = state,
+                          .least_step = step});
 }
 
 pd_status *pd_embedding_remove(pd_embedding *table, const pd_embedding_batch *batch) {

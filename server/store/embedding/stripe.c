@@ -3,7 +3,8 @@
 #include "common/base/alloc.h"
 
 enum {
-  VICTIM_SAMPLES = 16,
+  VICTIM_DRAWS = 6,
+  RECORDS_PER_DRAW = PD_CACHE_LINE / sizeof(pd_record),
   MIN_LISTED_REMOVALS = 4096,  // of a stripe; beyond this and its number of keys, a full scan is the shorter
 };
 
@@ -72,19 +73,17 @@ void pd_stripe_evict(pd_stripe *stripe, pd_section *section, uint32_t number) {
   pd_stripe_remove(stripe, section, number);
 }
 
-static uint32_t next_number(const pd_shelf *shelf, uint32_t *cursor) {
-  if (*cursor >= shelf->end) *cursor = 0;
-  return (*cursor)++;
-}
-
+// Neighbours were often made together, so the sample is from several places. A full section has no free
+// record.
 uint32_t pd_stripe_pick_victim(pd_stripe *stripe, pd_section *section) {
-  uint32_t victim = PD_NO_RECORD, greatest_age = 0;
-  for (int seen = 0; seen < VICTIM_SAMPLES;) {
-    uint32_t number = next_number(&section->shelf, &section->hand);
-    const pd_record *record = pd_shelf_record(&section->shelf, number);
-    if (!record->changed) continue;
-    uint32_t age = stripe->now - record->last_used;
-    if (!seen++ || age > greatest_age) {
+  const pd_shelf *shelf = &section->shelf;
+  uint32_t victim = 0, greatest_age = 0;
+  for (int draw = 0; draw < VICTIM_DRAWS; draw++) {
+    uint32_t drawn = (uint32_t)((pd_key_mix(stripe->draws++) >> 32) * shelf->end >> 32);
+    for (uint32_t i = 0; i < RECORDS_PER_DRAW; i++) {
+      uint32_t number = PD_MIN(drawn ^ i, shelf->end - 1);
+      uint32_t age = stripe->now - pd_shelf_record(shelf, number)->last_used;
+      if (age < greatest_age) continue;
       victim = number;
       greatest_age = age;
     }
@@ -103,7 +102,8 @@ uint32_t pd_stripe_add(pd_stripe *stripe, pd_section *section, int64_t key) {
 
 void pd_stripe_sweep(pd_stripe *stripe, pd_section *section, uint32_t *cursor, size_t count) {
   for (size_t left = PD_MIN(count, section->shelf.end); left > 0; left--) {
-    uint32_t number = next_number(&section->shelf, cursor);
+    if (*cursor >= section->shelf.end) *cursor = 0;
+    uint32_t number = (*cursor)++;
     const pd_record *record = pd_shelf_record(&section->shelf, number);
     if (record->changed && pd_stripe_is_too_old(stripe, record)) pd_stripe_evict(stripe, section, number);
   }

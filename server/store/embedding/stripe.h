@@ -11,7 +11,7 @@ enum { PD_STRIPES = 16 };
 typedef struct pd_section {
   pd_shelf shelf;
   uint32_t capacity;  // its share of `max_bytes`
-  uint32_t hand;      // where eviction looks next
+  uint32_t hand;      // where the sweep by age goes on
 
   // For the scan that is going on.
   uint32_t scanned;  // the records below this have been read
@@ -29,6 +29,7 @@ typedef struct pd_stripe {
   size_t removed_count, removed_capacity;
   uint32_t unlisted_epoch;  // the latest in which a removal was left off that list
 
+  uint64_t draws;  // of victims
   int64_t evictions;
   _Atomic int64_t shown_counts[2], shown_evictions;  // as of the last unlock, for readers without the lock
 } pd_stripe;
@@ -95,7 +96,7 @@ void pd_stripe_remove(pd_stripe *stripe, pd_section *section, uint32_t number);
 void pd_stripe_remove_key(pd_stripe *stripe, pd_section *section, int64_t key);  // if it is there
 void pd_stripe_evict(pd_stripe *stripe, pd_section *section, uint32_t number);
 
-// The least recently used of a few records. The section must not be empty.
+// The least recently used of a few records. The section must be full.
 uint32_t pd_stripe_pick_victim(pd_stripe *stripe, pd_section *section);
 
 // Evicts those that are too old among `count` records from `*cursor` on, going round, and moves the cursor.

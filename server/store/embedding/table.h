@@ -67,8 +67,9 @@ PD_MUST_USE pd_status *pd_embedding_update(pd_embedding *table, const pd_embeddi
                                            const float *gradients, pd_embedding_rule *rule);
 
 // Sets rows, whatever the admission; the last of a repeated key wins. A `state` of NULL resets it. No bags.
+// The clock first moves forward to `step`, so that the rows start out young.
 PD_MUST_USE pd_status *pd_embedding_assign(pd_embedding *table, const pd_embedding_batch *batch,
-                                           const float *values, const float *state);
+                                           const float *values, const float *state, int64_t step);
 
 // Forgets rows and candidates. No bags.
 PD_MUST_USE pd_status *pd_embedding_remove(pd_embedding *table, const pd_embedding_batch *batch);

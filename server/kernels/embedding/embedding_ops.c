@@ -1,0 +1,292 @@
+// paramd's own ops for embedding tables. docs/embedding.md describes them.
+#include "common/base/alloc.h"
+#include "common/embedding/keys.h"
+#include "server/kernels/coordination/declare.h"
+#include "server/kernels/embedding/optimizer.h"
+#include "server/runtime/session.h"
+
+// Few keys can stand for many bytes, which the executor cannot tell from the inputs.
+#define MAX_INLINE_BYTES (512 * PD_KIB)
+// Far beyond any real count of updates, and far from overflow.
+#define MAX_STEP ((int64_t)1 << 62)
+
+enum { TABLE, KEYS, SPLITS, WEIGHTS };
+
+// ---- Naming and making ----
+
+static pd_status *make_handle(pd_kernel *kernel, const pd_kernel_setup *setup) {
+  pd_handle_spec spec = {.kind = &pd_embedding_kind};
+  PD_TRY(pd_resource_key_of_node(kernel, setup, spec.kind, &spec.key));
+  pd_tensor *handle;
+  PD_TRY(pd_handle_new(setup->session, &spec, &handle));
+  kernel->state = handle;
+  return NULL;
+}
+
+static void release_handle(pd_kernel *kernel) {
+  pd_tensor_release(kernel->state);
+}
+
+static pd_status *give_handle(pd_context *context) {
+  context->outputs[0] = pd_tensor_retain(context->kernel->state);
+  return NULL;
+}
+
+static pd_status *read_config(pd_kernel *kernel, PD_UNUSED const pd_kernel_setup *setup) {
+  pd_embedding_config *config = kernel->state = pd_arena_alloc(&kernel->arena, 1, sizeof *config);
+  if (!config) return pd_out_of_memory();
+  for (const pd_embedding_field *field = pd_embedding_fields; field->name; field++) {
+    void *value = (char *)config + field->offset;
+    if (field->choices) {
+      PD_TRY(pd_embedding_config_choose(config, field, pd_attr_bytes(&kernel->attrs, field->name)));
+    } else if (field->is_float) {
+      *(float *)value = pd_attr_float(&kernel->attrs, field->name);
+    } else {
+      *(int64_t *)value = pd_attr_int(&kernel->attrs, field->name);
+    }
+  }
+  return pd_embedding_config_check(config);
+}
+
+static pd_status *output_number(pd_context *context, uint32_t output, int64_t number) {
+  return pd_output_ints(context, output, PD_SCALAR, &number);
+}
+
+static pd_status *create(pd_context *context) {
+  const pd_embedding_config *config = context->kernel->state;
+  pd_resource_key key;
+  pd_resource *table;
+  PD_TRY(pd_handle_resolve(context, TABLE, &pd_embedding_kind, &key, &table));
+  if (!table) {
+    PD_TRY(pd_embedding_new(&key, config, &table));
+    table = pd_store_add(context->session->store, table);
+  }
+  pd_status *status = pd_embedding_config_compare(pd_embedding_config_of((pd_embedding *)table), config);
+  pd_resource_release(table);
+  PD_TRY(pd_status_prefix(status, "the embedding table '%.*s' exists already", PD_BYTES_ARGS(key.name)));
+  return output_number(context, 0, (int64_t)pd_embedding_state_size(config));
+}
+
+// ---- Batches ----
+
+static int64_t dim_of(const pd_embedding *table) {
+  return pd_embedding_config_of(table)->dim;
+}
+
+static pd_embedding_batch plain_batch(const pd_context *context) {
+  const pd_tensor *keys = context->inputs[KEYS];
+  return (pd_embedding_batch){.keys = keys->data,
+                              .count = (size_t)keys->count,
+                              .pool = context->pool,
+                              .may_block = context->may_block};
+}
+
+// The shape of `width` floats for each key.
+static pd_shape rows_shape(const pd_context *context, int64_t width) {
+  pd_shape shape = {0};
+  pd_shape_extend(&shape, pd_tensor_dims(context->inputs[KEYS]));
+  pd_shape_add(&shape, width);
+  return shape;
+}
+
+static pd_status *check_shape(const pd_context *context, uint32_t input, const pd_shape *shape) {
+  const pd_tensor *given = context->inputs[input];
+  PD_REQUIRE(shape->rank <= PD_MAX_RANK, "keys has too many axes");
+  PD_REQUIRE(pd_dims_equal(pd_tensor_dims(given), pd_shape_dims(shape)), "%s must have shape %s, not %s",
+             pd_kernel_input_name(context->kernel, input), PD_DIMS_TEXT(pd_shape_dims(shape)),
+             PD_SHAPE_TEXT(given));
+  return NULL;
+}
+
+static pd_status *check_bags(const pd_context *context) {
+  for (uint32_t input = KEYS; input <= WEIGHTS; input++) PD_TRY(pd_input_check_rank(context, input, 1));
+  const pd_tensor *keys = context->inputs[KEYS], *splits = context->inputs[SPLITS],
+                  *weights = context->inputs[WEIGHTS];
+  PD_REQUIRE(splits->count > 0, "splits is empty, but must start with 0");
+  PD_REQUIRE(!weights->count || weights->count == keys->count,
+             "weights must be empty or have one for each of the %" PRId64 " keys, not %" PRId64, keys->count,
+             weights->count);
+  return pd_check_bag_splits(splits->data, (size_t)splits->count - 1, (size_t)keys->count);
+}
+
+// Gives each key its bag and weight, in one allocation that starts at `batch->bags`.
+static pd_status *add_bags(const pd_context *context, pd_embedding_batch *batch) {
+  const int64_t *splits = context->inputs[SPLITS]->data;
+  const float *given = context->inputs[WEIGHTS]->count ? context->inputs[WEIGHTS]->data : NULL;
+  bool is_mean = pd_bytes_is(pd_attr_bytes(pd_attrs_of(context), "combiner"), "mean");
+  uint32_t *bags = pd_malloc(batch->count * (sizeof *bags + sizeof(float)));
+  if (!bags) return pd_out_of_memory();
+  float *weights = (float *)(bags + batch->count);
+  for (int64_t bag = 0; bag + 1 < context->inputs[SPLITS]->count; bag++) {
+    float divisor = is_mean ? (float)(splits[bag + 1] - splits[bag]) : 1;
+    for (int64_t at = splits[bag]; at < splits[bag + 1]; at++) {
+      bags[at] = (uint32_t)bag;
+      weights[at] = (given ? given[at] : 1) / divisor;
+    }
+  }
+  batch->bags = bags;
+  batch->weights = weights;
+  return NULL;
+}
+
+// Also gives the shape of the values or gradients. Free the batch's `bags`.
+static pd_status *read_batch(const pd_context *context, const pd_embedding *table,
+                             pd_embedding_batch *out_batch, pd_shape *out_shape) {
+  bool is_pooled = pd_attr_find(pd_attrs_of(context), "combiner");
+  *out_batch = plain_batch(context);
+  size_t rows = out_batch->count + (is_pooled ? (size_t)context->inputs[SPLITS]->count : 0);
+  if (!context->may_block && rows * (size_t)dim_of(table) * sizeof(float) > MAX_INLINE_BYTES)
+    return pd_would_block();
+  if (!is_pooled) {
+    *out_shape = rows_shape(context, dim_of(table));
+    return NULL;
+  }
+  PD_TRY(check_bags(context));
+  *out_shape = (pd_shape){2, {context->inputs[SPLITS]->count - 1, dim_of(table)}};
+  return add_bags(context, out_batch);
+}
+
+static pd_status *look_up(pd_context *context, pd_resource *resource) {
+  pd_embedding *table = (pd_embedding *)resource;
+  pd_embedding_batch batch;
+  pd_shape shape;
+  PD_TRY(read_batch(context, table, &batch, &shape));
+  pd_tensor *values = NULL;
+  pd_status *status =
+      (batch.bags ? pd_tensor_new_zeros : pd_tensor_new)(PD_FLOAT32, pd_shape_dims(&shape), &values);
+  if (!status)
+    status = pd_embedding_lookup(table, &batch, pd_attr_bool(pd_attrs_of(context), "training"), values->data);
+  pd_free((void *)batch.bags);
+  if (status) {
+    pd_tensor_release(values);
+  } else {
+    context->outputs[0] = values;
+  }
+  return status;
+}
+
+static pd_status *apply(pd_context *context, pd_resource *resource) {
+  pd_embedding *table = (pd_embedding *)resource;
+  uint32_t gradients = context->kernel->input_count - 2, learning_rate = gradients + 1;
+  PD_TRY(pd_input_check_rank(context, learning_rate, 0));
+  pd_row_optimizer optimizer;
+  PD_TRY(pd_row_optimizer_init(&optimizer, pd_embedding_config_of(table),
+                               *(float *)context->inputs[learning_rate]->data));
+  pd_embedding_batch batch;
+  pd_shape shape;
+  PD_TRY(read_batch(context, table, &batch, &shape));
+  pd_status *status = check_shape(context, gradients, &shape);
+  if (!status) status = pd_embedding_update(table, &batch, context->inputs[gradients]->data, &optimizer.rule);
+  pd_free((void *)batch.bags);
+  return status;
+}
+
+static pd_status *remove_keys(pd_context *context, pd_resource *resource) {
+  pd_embedding_batch batch = plain_batch(context);
+  return pd_embedding_remove((pd_embedding *)resource, &batch);
+}
+
+// ---- The whole table ----
+
+static pd_status *import(pd_context *context, pd_resource *resource) {
+  enum { VALUES = 2, STATE, STEP };
+  if (!context->may_block) return pd_would_block();
+  pd_embedding *table = (pd_embedding *)resource;
+  const pd_tensor *state = context->inputs[STATE];
+  pd_shape values_shape = rows_shape(context, dim_of(table));
+  pd_shape state_shape = rows_shape(context, (int64_t)pd_embedding_state_size(pd_embedding_config_of(table)));
+  PD_TRY(check_shape(context, VALUES, &values_shape));
+  if (state->count) PD_TRY(check_shape(context, STATE, &state_shape));
+  int64_t step;
+  PD_TRY(pd_input_int(context, STEP, &step));
+  PD_REQUIRE(step >= 0 && step <= MAX_STEP, "step must be from 0 to %" PRId64 ", not %" PRId64, MAX_STEP,
+             step);
+  pd_embedding_batch batch = plain_batch(context);
+  return pd_embedding_assign(table, &batch, context->inputs[VALUES]->data, state->count ? state->data : NULL,
+                             step);
+}
+
+// Leaves the first `rows` of an output.
+static pd_status *shorten_output(pd_context *context, uint32_t output, int64_t rows) {
+  pd_tensor *whole = context->outputs[output], *part;
+  pd_shape shape = {0};
+  pd_shape_extend(&shape, pd_tensor_dims(whole));
+  shape.sizes[0] = rows;
+  PD_TRY(pd_tensor_view(whole, 0, pd_shape_dims(&shape), &part));
+  context->outputs[output] = part;
+  pd_tensor_release(whole);
+  return NULL;
+}
+
+static pd_status *export(pd_context *context, pd_resource *resource) {
+  if (!context->may_block) return pd_would_block();
+  pd_embedding *table = (pd_embedding *)resource;
+  pd_embedding_page page = {0};
+  int64_t limit, state_size = (int64_t)pd_embedding_state_size(pd_embedding_config_of(table));
+  PD_TRY(pd_input_int(context, 1, &page.cursor));
+  PD_TRY(pd_input_int(context, 2, &limit));
+  PD_REQUIRE(limit > 0, "limit must be at least 1, not %" PRId64, limit);
+  limit = PD_MIN(limit, pd_embedding_stats_of(table).rows + 1);
+  PD_TRY(pd_output_new(context, 0, PD_DIMS(limit)));
+  PD_TRY(pd_output_new(context, 1, PD_DIMS(limit, dim_of(table))));
+  PD_TRY(pd_output_new(context, 2, PD_DIMS(limit, state_size)));
+  page.capacity = (size_t)limit;
+  page.keys = context->outputs[0]->data;
+  page.values = context->outputs[1]->data;
+  page.state = context->outputs[2]->data;
+  PD_TRY(pd_embedding_export(table, &page));
+  for (uint32_t output = 0; output < 3; output++)
+    PD_TRY(shorten_output(context, output, (int64_t)page.count));
+  return output_number(context, 3, page.cursor);
+}
+
+static pd_status *sweep(pd_context *context, pd_resource *resource) {
+  if (!context->may_block) return pd_would_block();
+  return output_number(context, 0, pd_embedding_sweep((pd_embedding *)resource));
+}
+
+static pd_status *give_stats(pd_context *context, pd_resource *resource) {
+  pd_embedding_stats stats = pd_embedding_stats_of((pd_embedding *)resource);
+  const int64_t numbers[] = {stats.rows, stats.candidates, stats.bytes, stats.step, stats.evictions};
+  for (uint32_t i = 0; i < PD_COUNT_OF(numbers); i++) PD_TRY(output_number(context, i, numbers[i]));
+  return NULL;
+}
+
+#define USES(use) PD_USES(pd_embedding_kind, use, NULL)
+#define WITH_BAGS "table:resource keys:int64 splits:int64 weights:float32"
+#define COMBINER "combiner:string{'sum','mean'}='sum'"
+
+static const pd_op_def ops[] = {
+    PD_OP("HashEmbeddingHandle", "-> table:resource", "container:string='' shared_name:string=''",
+          .compute = give_handle, .init = make_handle, .destroy = release_handle,
+          .flags = PD_OP_UNSHARED | PD_OP_CHEAP),
+    PD_OP(
+        "HashEmbeddingCreate", "table:resource -> state_size:int64",
+        "dim:int shard:int=0 shard_count:int=1 "
+        "initializer:string{'normal','uniform'}='normal' seed:int=0 init_mean:float=0 init_scale:float=0.01 "
+        "optimizer:string{'sgd','adagrad','rowwise_adagrad','adam','ftrl'}='sgd' initial_accumulator:float=0 "
+        "epsilon:float=1e-8 beta1:float=0.9 beta2:float=0.999 l1:float=0 l2:float=0 "
+        "admit_after:int=1 max_age:int=0 max_bytes:int=0",
+        .compute = create, .init = read_config),
+    PD_OP("HashEmbeddingLookup", "table:resource keys:int64 -> values:float32", "training:bool=true",
+          USES(look_up)),
+    PD_OP("HashEmbeddingPooledLookup", WITH_BAGS " -> values:float32", COMBINER " training:bool=true",
+          USES(look_up)),
+    PD_OP("HashEmbeddingApply", "table:resource keys:int64 gradients:float32 learning_rate:float32 ->", "",
+          USES(apply)),
+    PD_OP("HashEmbeddingPooledApply", WITH_BAGS " gradients:float32 learning_rate:float32 ->", COMBINER,
+          USES(apply)),
+    PD_OP("HashEmbeddingRemove", "table:resource keys:int64 ->", "", USES(remove_keys)),
+    PD_OP("HashEmbeddingImport", "table:resource keys:int64 values:float32 state:float32 step:int64 ->", "",
+          USES(import)),
+    PD_OP("HashEmbeddingExport",
+          "table:resource cursor:int64 limit:int64 -> keys:int64 values:float32 state:float32 "
+          "next_cursor:int64",
+          "", USES(export)),
+    PD_OP("HashEmbeddingSweep", "table:resource -> evictions:int64", "", USES(sweep)),
+    PD_OP("HashEmbeddingStats",
+          "table:resource -> rows:int64 candidates:int64 bytes:int64 step:int64 evictions:int64", "",
+          USES(give_stats)),
+};
+
+PD_OP_FAMILY(embedding, ops);
