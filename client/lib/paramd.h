@@ -266,6 +266,102 @@ pd_status *pd_run_async(pd_subgraph *subgraph, const pd_run_spec *spec, pd_done_
 void pd_call_cancel(pd_call *call);
 void pd_call_release(pd_call *call);  // accepts NULL
 
+// ---- Embedding tables ----
+
+// One table over several daemons: rows of floats under int64 keys, made on first use, with their optimizer on
+// the daemon. A call sorts its keys by shard, sends each distinct key once, and asks the shards in parallel.
+// An error names the shard and its address; the other shards may have done their part.
+typedef struct pd_sharded_table pd_sharded_table;
+
+// Start from pd_table_spec_init. The fields are the attrs of the op HashEmbeddingCreate.
+typedef struct pd_table_spec {
+  const char *name;
+  int64_t dim;
+  const char *initializer;  // "normal" or "uniform"
+  int64_t seed;
+  float init_mean, init_scale;
+  const char *optimizer;  // "sgd", "adagrad", "rowwise_adagrad", "adam" or "ftrl"
+  float initial_accumulator, epsilon, beta1, beta2, l1, l2;
+  int64_t admit_after;  // a key gets its row in the training pull that sees it for this time
+  int64_t max_age;      // a key that is unused for more pushes than this is dropped; 0: never
+  int64_t max_bytes;    // of each shard; 0: no limit
+  int64_t timeout_ms;   // of this client's calls; 0: none
+  void *reserved[8];
+} pd_table_spec;
+
+void pd_table_spec_init(pd_table_spec *spec, const char *name, int64_t dim);
+
+// Shard i is on clients[i], so all users list the daemons in the same order. Makes the shards that do not
+// exist; PD_FAILED_PRECONDITION if one exists with another spec.
+pd_status *pd_sharded_table_open(pd_client *const *clients, size_t client_count, const pd_table_spec *spec,
+                                 pd_sharded_table **out_table);
+
+// Leaves the table on the daemons, and calls in flight go on. Accepts NULL.
+void pd_sharded_table_close(pd_sharded_table *table);
+
+// Deletes the table from the daemons, for all of its users. Close it afterwards.
+pd_status *pd_sharded_table_destroy(pd_sharded_table *table);
+
+// The keys of a pull or a push, whose array has a row of `dim` floats for each key or, with splits, each bag.
+typedef struct pd_table_keys {
+  const int64_t *keys;
+  size_t count;
+  const int64_t *splits;  // optional: bag b has the keys from splits[b] up to splits[b + 1]
+  size_t bag_count;
+  const float *weights;  // optional, with splits: one for each key
+  bool mean;             // with splits: a bag's sum is divided by its number of keys
+  void *reserved[4];
+} pd_table_keys;
+
+// Without `training`, the table does not change.
+pd_status *pd_sharded_table_pull(pd_sharded_table *table, const pd_table_keys *keys, bool training,
+                                 float *out_values);
+
+// One step of the optimizer, with the gradients of a repeated key summed.
+pd_status *pd_sharded_table_push(pd_sharded_table *table, const pd_table_keys *keys, const float *gradients,
+                                 float learning_rate);
+
+// As pd_run_async; the result is NULL. The arrays must stay as they are until `done`. Calls in flight
+// together may take effect in any order.
+pd_status *pd_sharded_table_pull_async(pd_sharded_table *table, const pd_table_keys *keys, bool training,
+                                       float *out_values, pd_done_fn *done, void *context);
+pd_status *pd_sharded_table_push_async(pd_sharded_table *table, const pd_table_keys *keys,
+                                       const float *gradients, float learning_rate, pd_done_fn *done,
+                                       void *context);
+
+pd_status *pd_sharded_table_remove(pd_sharded_table *table, const int64_t *keys, size_t count);
+
+// Drops all keys that are older than `max_age`, and says how many had rows. `out_evictions` may be NULL.
+pd_status *pd_sharded_table_sweep(pd_sharded_table *table, int64_t *out_evictions);
+
+// How many floats of optimizer state a row has.
+size_t pd_sharded_table_state_size(const pd_sharded_table *table);
+
+// Rows in arrays of yours.
+typedef struct pd_table_rows {
+  size_t count;
+  int64_t *keys;
+  float *values;
+  float *state;  // may be NULL: an import then resets it
+} pd_table_rows;
+
+// Sets rows, and moves the count of pushes forward to `step`, which Adam needs. The last of a repeated key
+// wins.
+pd_status *pd_sharded_table_import(pd_sharded_table *table, const pd_table_rows *rows, int64_t step);
+
+// Reads up to `capacity` more rows, perhaps none. `*cursor` is 0 at first, and -1 after the last. A row that
+// exists throughout comes exactly once.
+pd_status *pd_sharded_table_export(pd_sharded_table *table, int64_t *cursor, size_t capacity,
+                                   pd_table_rows *rows);
+
+// Sums over the shards, except that `step` is the highest.
+typedef struct pd_table_stats {
+  int64_t rows, candidates, bytes, step, evictions;
+  int64_t reserved[8];
+} pd_table_stats;
+
+pd_status *pd_sharded_table_stats(pd_sharded_table *table, pd_table_stats *out_stats);
+
 #pragma GCC visibility pop
 #ifdef __cplusplus
 }

@@ -1,0 +1,1 @@
+$(BUILD)/obj/client/lib/table/training.o: FILE_FLAGS = $(VECTORISE)

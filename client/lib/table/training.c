@@ -1,0 +1,220 @@
+// Pulling rows and pushing gradients, by key or by bag.
+#include "client/lib/table/table.h"
+#include "common/base/alloc.h"
+
+static void add_row(float *restrict sum, const float *restrict row, size_t dim) {
+  for (size_t i = 0; i < dim; i++) sum[i] += row[i];
+}
+
+// Whether the keys go to the daemon just as they are, so that the caller's array can too.
+static bool keeps_order(const pd_fanout *fanout, size_t count) {
+  return fanout->table->shard_count == 1 && fanout->groups.count == count;
+}
+
+static pd_status *rows_from(const pd_fanout *fanout, uint32_t shard, size_t count, const float **out_rows) {
+  size_t size = count * fanout->table->dim * sizeof(float);
+  return pd_table_blame(fanout->table, shard,
+                        pd_table_output(fanout->calls[shard].result, 0, size, (const void **)out_rows));
+}
+
+// ---- By key ----
+
+static pd_status *put_rows_in_order(pd_fanout *fanout) {
+  const pd_key_groups *groups = &fanout->groups;
+  size_t dim = fanout->table->dim;
+  for (uint32_t shard = 0; shard < fanout->table->shard_count; shard++) {
+    uint32_t begin = groups->part_starts[shard], end = groups->part_starts[shard + 1];
+    if (begin == end) continue;
+    const float *row;
+    PD_TRY(rows_from(fanout, shard, end - begin, &row));
+    for (uint32_t distinct = begin; distinct < end && !fanout->calls[shard].buffer.name;
+         distinct++, row += dim) {
+      PD_EACH_POSITION(at, groups, distinct)
+      memcpy((float *)fanout->output + at * dim, row, dim * sizeof *row);
+    }
+  }
+  return NULL;
+}
+
+static pd_status *prepare_pull(pd_fanout *fanout, const pd_table_keys *keys) {
+  PD_TRY(pd_fanout_feed_keys(fanout, keys->keys, keys->count, false));
+  if (keeps_order(fanout, keys->count)) {
+    fanout->calls[0].buffer = (pd_fetch_buffer){pd_table_output_names[0], fanout->output,
+                                                keys->count * fanout->table->dim * sizeof(float)};
+  }
+  fanout->combine = put_rows_in_order;
+  return NULL;
+}
+
+static pd_status *prepare_push(pd_fanout *fanout, const pd_table_keys *keys, const float *gradients) {
+  PD_TRY(pd_fanout_feed_keys(fanout, keys->keys, keys->count, true));
+  const pd_key_groups *groups = &fanout->groups;
+  size_t dim = fanout->table->dim;
+  if (!keeps_order(fanout, keys->count)) {
+    PD_TRY(pd_tensor_new(PD_FLOAT32, PD_DIMS(groups->count, (int64_t)dim), &fanout->rows[0]));
+    float *sum = fanout->rows[0]->data;
+    for (uint32_t distinct = 0; distinct < groups->count; distinct++, sum += dim) {
+      uint32_t at = groups->first[distinct];
+      memcpy(sum, gradients + at * dim, dim * sizeof *sum);
+      while ((at = groups->next[at]) != PD_NO_POSITION) add_row(sum, gradients + at * dim, dim);
+    }
+    gradients = fanout->rows[0]->data;
+  }
+  pd_fanout_feed_rows(fanout, "gradients", gradients, dim);
+  return NULL;
+}
+
+// ---- By bag: each shard sums its own keys of the bags that have any, and the client adds up the shards ----
+
+typedef struct shard_bags {
+  size_t key_count, bag_count;
+  int64_t *keys, *splits;
+  float *weights;  // NULL if all are 1
+  uint32_t *bags;
+} shard_bags;
+
+static pd_status *allocate_bags(pd_fanout *fanout, const pd_table_keys *keys, shard_bags *shards) {
+  uint32_t shard_count = fanout->table->shard_count;
+  for (size_t at = 0; at < keys->count; at++) shards[pd_key_shard(keys->keys[at], shard_count)].key_count++;
+  for (shard_bags *own = shards; own < shards + shard_count; own++) {
+    size_t count = own->key_count + 1, most_bags = PD_MIN(own->key_count, keys->bag_count) + 1;
+    bool is_weighted = keys->weights || keys->mean;
+    *own = (shard_bags){.keys = pd_arena_alloc(&fanout->arena, count, sizeof *own->keys),
+                        .splits = pd_arena_alloc(&fanout->arena, most_bags, sizeof *own->splits),
+                        .weights = is_weighted ? pd_arena_alloc(&fanout->arena, count, sizeof(float)) : NULL,
+                        .bags = pd_arena_alloc(&fanout->arena, most_bags, sizeof *own->bags)};
+    if (!own->keys || !own->splits || !own->bags || (is_weighted && !own->weights)) return pd_out_of_memory();
+  }
+  return NULL;
+}
+
+static void deal_bags(const pd_table_keys *keys, shard_bags *shards, uint32_t shard_count) {
+  for (uint32_t bag = 0; bag < keys->bag_count; bag++) {
+    float divisor = keys->mean ? (float)(keys->splits[bag + 1] - keys->splits[bag]) : 1;
+    for (int64_t at = keys->splits[bag]; at < keys->splits[bag + 1]; at++) {
+      shard_bags *own = &shards[pd_key_shard(keys->keys[at], shard_count)];
+      if (!own->bag_count || own->bags[own->bag_count - 1] != bag) own->bags[own->bag_count++] = bag;
+      if (own->weights) own->weights[own->key_count] = (keys->weights ? keys->weights[at] : 1) / divisor;
+      own->keys[own->key_count++] = keys->keys[at];
+      own->splits[own->bag_count] = (int64_t)own->key_count;
+    }
+  }
+}
+
+static pd_status *feed_bags(pd_fanout *fanout, const pd_table_keys *keys, bool all_shards) {
+  uint32_t shard_count = fanout->table->shard_count;
+  PD_TRY(pd_check_bag_splits(keys->splits, keys->bag_count, keys->count));
+  shard_bags *shards = pd_arena_alloc(&fanout->arena, shard_count, sizeof *shards);
+  if (!shards) return pd_out_of_memory();
+  PD_TRY(allocate_bags(fanout, keys, shards));
+  deal_bags(keys, shards, shard_count);
+  for (uint32_t shard = 0; shard < shard_count; shard++) {
+    const shard_bags *own = &shards[shard];
+    pd_shard_call *call = &fanout->calls[shard];
+    if (!own->key_count && !all_shards) continue;
+    pd_shard_call_feed(call, "keys", PD_INT64, PD_DIMS((int64_t)own->key_count), own->keys);
+    pd_shard_call_feed(call, "splits", PD_INT64, PD_DIMS((int64_t)own->bag_count + 1), own->splits);
+    pd_shard_call_feed(call, "weights", PD_FLOAT32, PD_DIMS(own->weights ? (int64_t)own->key_count : 0),
+                       own->weights);
+    call->bags = own->bags;
+    call->bag_count = own->bag_count;
+  }
+  return NULL;
+}
+
+static pd_status *add_up_bags(pd_fanout *fanout) {
+  size_t dim = fanout->table->dim;
+  if (fanout->output_rows) memset(fanout->output, 0, fanout->output_rows * dim * sizeof(float));
+  for (uint32_t shard = 0; shard < fanout->table->shard_count; shard++) {
+    const pd_shard_call *call = &fanout->calls[shard];
+    if (!call->takes_part) continue;
+    const float *sums;
+    PD_TRY(rows_from(fanout, shard, call->bag_count, &sums));
+    for (size_t i = 0; i < call->bag_count; i++)
+      add_row((float *)fanout->output + call->bags[i] * dim, sums + i * dim, dim);
+  }
+  return NULL;
+}
+
+static pd_status *prepare_bag_push(pd_fanout *fanout, const pd_table_keys *keys, const float *gradients) {
+  PD_TRY(feed_bags(fanout, keys, true));
+  pd_shard_call *calls = fanout->calls, *end = calls + fanout->table->shard_count;
+  size_t dim = fanout->table->dim, copied = 0;
+  for (pd_shard_call *call = calls; call < end; call++)
+    copied += call->bag_count < keys->bag_count ? call->bag_count : 0;
+  PD_TRY(pd_tensor_new(PD_FLOAT32, PD_DIMS((int64_t)copied, (int64_t)dim), &fanout->rows[0]));
+  float *copy = fanout->rows[0]->data;
+  for (pd_shard_call *call = calls; call < end; call++) {
+    bool has_all = call->bag_count == keys->bag_count;
+    pd_shard_call_feed(call, "gradients", PD_FLOAT32, PD_DIMS((int64_t)call->bag_count, (int64_t)dim),
+                       has_all ? gradients : copy);
+    for (size_t i = 0; !has_all && i < call->bag_count; i++, copy += dim)
+      memcpy(copy, gradients + call->bags[i] * dim, dim * sizeof *copy);
+  }
+  return NULL;
+}
+
+// ---- The calls ----
+
+static size_t count_rows(const pd_table_keys *keys) {
+  return keys->splits ? keys->bag_count : keys->count;
+}
+
+static pd_status *check_arguments(const pd_table_keys *keys, const float *rows) {
+  PD_REQUIRE(keys && (keys->keys || !keys->count), "the keys are NULL");
+  PD_REQUIRE(rows || !count_rows(keys), "the array of values or gradients is NULL");
+  PD_REQUIRE(keys->splits || !(keys->weights || keys->mean || keys->bag_count),
+             "weights, a mean and a count of bags need splits");
+  return NULL;
+}
+
+// Without `done`, it blocks.
+static pd_status *pull(pd_sharded_table *table, const pd_table_keys *keys, bool training, float *out_values,
+                       pd_done_fn *done, void *context) {
+  PD_TRY(check_arguments(keys, out_values));
+  pd_table_method by_key = training ? PD_TABLE_PULL : PD_TABLE_READ;
+  pd_table_method by_bag = training ? PD_TABLE_PULL_BAGS : PD_TABLE_READ_BAGS;
+  pd_fanout *fanout;
+  PD_TRY(pd_fanout_new(table, keys->splits ? by_bag : by_key, &fanout));
+  fanout->output = out_values;
+  fanout->output_rows = count_rows(keys);
+  if (keys->splits) fanout->combine = add_up_bags;
+  pd_status *prepared = keys->splits ? feed_bags(fanout, keys, false) : prepare_pull(fanout, keys);
+  return done ? pd_fanout_start(fanout, prepared, done, context) : pd_fanout_run(fanout, prepared);
+}
+
+// Every shard takes part, even with no keys, so that all count the same number of steps.
+static pd_status *push(pd_sharded_table *table, const pd_table_keys *keys, const float *gradients,
+                       float learning_rate, pd_done_fn *done, void *context) {
+  PD_TRY(check_arguments(keys, gradients));
+  pd_fanout *fanout;
+  PD_TRY(pd_fanout_new(table, keys->splits ? PD_TABLE_PUSH_BAGS : PD_TABLE_PUSH, &fanout));
+  pd_status *prepared = (keys->splits ? prepare_bag_push : prepare_push)(fanout, keys, gradients);
+  fanout->learning_rate = learning_rate;
+  for (uint32_t shard = 0; shard < table->shard_count; shard++)
+    pd_shard_call_feed(&fanout->calls[shard], "learning_rate", PD_FLOAT32, PD_SCALAR, &fanout->learning_rate);
+  return done ? pd_fanout_start(fanout, prepared, done, context) : pd_fanout_run(fanout, prepared);
+}
+
+pd_status *pd_sharded_table_pull(pd_sharded_table *table, const pd_table_keys *keys, bool training,
+                                 float *out_values) {
+  return pull(table, keys, training, out_values, NULL, NULL);
+}
+
+pd_status *pd_sharded_table_push(pd_sharded_table *table, const pd_table_keys *keys, const float *gradients,
+                                 float learning_rate) {
+  return push(table, keys, gradients, learning_rate, NULL, NULL);
+}
+
+pd_status *pd_sharded_table_pull_async(pd_sharded_table *table, const pd_table_keys *keys, bool training,
+                                       float *out_values, pd_done_fn *done, void *context) {
+  PD_REQUIRE(done, "the callback is NULL");
+  return pull(table, keys, training, out_values, done, context);
+}
+
+pd_status *pd_sharded_table_push_async(pd_sharded_table *table, const pd_table_keys *keys,
+                                       const float *gradients, float learning_rate, pd_done_fn *done,
+                                       void *context) {
+  PD_REQUIRE(done, "the callback is NULL");
+  return push(table, keys, gradients, learning_rate, done, context);
+}
