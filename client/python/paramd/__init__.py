@@ -1,0 +1,72 @@
+"""The Python client of paramd: graphs, dense variables, embedding tables and collectives, on NumPy arrays.
+
+    client = paramd.start().connect()
+    table = paramd.EmbeddingTable(client, "items", 16, optimizer=paramd.Adagrad(0.1))
+    rows = table.pull([7, 10**18])
+
+Calls release the GIL. `paramd.torch` has modules for PyTorch, and is not imported here.
+"""
+
+from paramd._client import TLS, Client, Subgraph
+from paramd._daemon import Daemon, start
+from paramd._embedding import EmbeddingTable, Rows, TableStats
+from paramd._errors import (
+    Aborted,
+    AlreadyExists,
+    Cancelled,
+    DataLoss,
+    DeadlineExceeded,
+    Error,
+    FailedPrecondition,
+    ForkError,
+    Internal,
+    InvalidArgument,
+    NotFound,
+    OutOfRange,
+    PermissionDenied,
+    ResourceExhausted,
+    Unauthenticated,
+    Unavailable,
+    Unimplemented,
+)
+from paramd._graph import Graph, Shape
+from paramd._rules import FTRL, SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Uniform
+from paramd._variable import Variable
+
+__all__ = [
+    "FTRL",
+    "SGD",
+    "TLS",
+    "Aborted",
+    "Adagrad",
+    "Adam",
+    "AlreadyExists",
+    "Cancelled",
+    "Client",
+    "Daemon",
+    "DataLoss",
+    "DeadlineExceeded",
+    "EmbeddingTable",
+    "Error",
+    "FailedPrecondition",
+    "ForkError",
+    "Graph",
+    "Internal",
+    "InvalidArgument",
+    "Normal",
+    "NotFound",
+    "OutOfRange",
+    "PermissionDenied",
+    "ResourceExhausted",
+    "Rows",
+    "RowwiseAdagrad",
+    "Shape",
+    "Subgraph",
+    "TableStats",
+    "Unauthenticated",
+    "Unavailable",
+    "Unimplemented",
+    "Uniform",
+    "Variable",
+    "start",
+]

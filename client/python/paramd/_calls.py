@@ -1,0 +1,216 @@
+"""The lives of libparamd's objects and calls.
+
+The library's threads must not block, so their callback only notes the outcome. A blocking call waits for that on
+a lock, which Ctrl-C interrupts. Futures are completed by one thread of the package's own, which also frees what
+the garbage collector drops: the collector may run on any thread, even inside the callback.
+"""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import itertools
+import os
+import queue
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Generic, TypeVar
+
+from paramd._errors import ForkError
+from paramd._library import DONE, check, lib, take_error
+
+T = TypeVar("T")
+
+_chores: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+_start_lock = threading.Lock()
+_started = _forked = False
+
+
+def _do_chores() -> None:
+    while True:
+        try:
+            _chores.get()()
+        except Exception:
+            sys.excepthook(*sys.exc_info())
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = _started
+
+
+os.register_at_fork(after_in_child=_note_fork)
+
+
+def check_process() -> None:
+    if _forked:
+        raise ForkError(
+            "paramd cannot be used in a process that was forked after a client was made: the client's threads do "
+            "not survive a fork. Start processes with multiprocessing's 'spawn' or 'forkserver' method, or make "
+            "the first client after the fork."
+        )
+
+
+def start_threads() -> None:
+    global _started
+    check_process()
+    with _start_lock:
+        if not _started:
+            threading.Thread(target=_do_chores, name="paramd", daemon=True).start()
+            _started = True
+
+
+# ---- Objects ----
+
+_open_handles: set["Handle"] = set()
+
+
+class Handle:
+    """A pointer, which `with` lends. It is freed once it is closed, or its owner is gone, and nobody is using it."""
+
+    def __init__(self, owner: object, pointer: ctypes.c_void_p, free: Callable[[int], None], what: str) -> None:
+        self._pointer, self._free, self._what = pointer.value or 0, free, what
+        self._lock, self._users, self._closed = threading.Lock(), 1, False
+        _open_handles.add(self)
+        self._finalizer = weakref.finalize(owner, _chores.put, self.close)
+
+    def __enter__(self) -> int:
+        check_process()
+        with self._lock:
+            if self._closed:
+                raise ValueError(f"{self._what} is closed")
+            self._users += 1
+        return self._pointer
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._users -= 1
+            unused = not self._users
+        if unused:
+            self._free(self._pointer)
+            _open_handles.discard(self)
+
+    def close(self) -> None:
+        if _forked:
+            return
+        with self._lock:
+            was_closed, self._closed = self._closed, True
+        if not was_closed:
+            self._finalizer.detach()
+            self.__exit__()
+
+
+@atexit.register
+def _close_all() -> None:
+    """Ends the calls in flight, so that none calls back into an interpreter that is shutting down."""
+    for handle in list(_open_handles):
+        handle.close()
+
+
+# ---- Calls ----
+
+_in_flight: dict[int, Callable[[int | None, int | None], None]] = {}
+_numbers = itertools.count(1)
+
+
+@DONE
+def on_done(context: int, status: int | None, result: int | None) -> None:
+    _in_flight.pop(context)(status, result)
+
+
+class Result:
+    """Owns a pd_result, for the arrays that point into it."""
+
+    def __init__(self, pointer: int | None) -> None:
+        self.pointer, self._free = pointer, lib().pd_result_free
+
+    def __del__(self) -> None:
+        if self.pointer and not _forked:
+            self._free(self.pointer)
+
+
+class Call(Generic[T]):
+    """An asynchronous call of the library, to be run once, by `wait` or `future`.
+
+    `begin` starts it, given the context for `on_done` and the place for a pd_call, and returns the status.
+    `finish` makes the value. Both are kept until the call has ended, with the arrays that they refer to.
+    """
+
+    def __init__(self, begin: Callable[[int, ctypes.c_void_p], int | None], finish: Callable[[Result], T]) -> None:
+        self._begin, self._finish = begin, finish
+        self._call = ctypes.c_void_p()
+        self._error: Exception | None = None
+        self._result: Result | None = None
+
+    def __del__(self) -> None:
+        if self._call and not _forked:
+            lib().pd_call_release(self._call)
+
+    def _start(self, notify: Callable[[], None]) -> None:
+        def note(status: int | None, result: int | None) -> None:
+            self._error, self._result = take_error(status) if status else None, Result(result)
+            notify()
+
+        number = next(_numbers)
+        _in_flight[number] = note
+        try:
+            check(self._begin(number, self._call))
+        except Exception:  # not KeyboardInterrupt, which may come when the call has started
+            _in_flight.pop(number, None)
+            raise
+
+    def _cancel(self) -> None:
+        if self._call:
+            lib().pd_call_cancel(self._call)
+
+    def _outcome(self) -> T:
+        error, result, self._error, self._result = self._error, self._result, None, None
+        if error:
+            raise error
+        assert result
+        return self._finish(result)
+
+    def wait(self) -> T:
+        ended = threading.Lock()
+        ended.acquire()
+        self._start(ended.release)
+        try:
+            ended.acquire()
+        except BaseException:
+            self._cancel()
+            raise
+        return self._outcome()
+
+    def _complete(self, future: Future[T]) -> None:
+        if not future.running() and not future.set_running_or_notify_cancel():
+            return
+        try:
+            future.set_result(self._outcome())
+        except Exception as error:
+            future.set_exception(error)
+
+    def future(self, *, cancellable: bool) -> Future[T]:
+        future: Future[T] = _CallFuture()
+        if not cancellable:
+            future.set_running_or_notify_cancel()
+        self._start(functools.partial(_chores.put, functools.partial(self._complete, future)))
+        if cancellable:
+            call = weakref.proxy(self)  # so that the future does not hold on to the arrays
+
+            def cancel_call(ended: Future[T]) -> None:
+                if ended.cancelled():
+                    with contextlib.suppress(ReferenceError):
+                        call._cancel()
+
+            future.add_done_callback(cancel_call)
+        return future
+
+
+class _CallFuture(Future[T]):
+    def result(self, timeout: float | None = None) -> T:
+        if _forked and not self.done():  # nothing would ever complete it
+            check_process()
+        return super().result(timeout)

@@ -1,0 +1,100 @@
+"""The build backend (PEP 517) of the paramd package: `make` builds libparamd and the daemon, and this packs them.
+
+It uses only the standard library, so that pip needs no index to build. PARAMD_BUILD names a folder that `make`
+has already filled. Run as a program, it writes a wheel into the folder that it is given.
+"""
+
+import base64
+import hashlib
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+import tempfile
+import tomllib
+import zipfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+ROOT = HERE.parents[1]
+BINARIES = ["python/libparamd.so", "bin/paramd"]
+
+
+def _version() -> str:
+    return str(re.findall(r'PD_VERSION "(.+)"', (ROOT / "common/base/version.h").read_text())[0])
+
+
+def _metadata() -> str:
+    project = tomllib.loads((HERE / "pyproject.toml").read_text())["project"]
+    lines = [
+        "Metadata-Version: 2.1",
+        f"Name: {project['name']}",
+        f"Version: {_version()}",
+        f"Summary: {project['description']}",
+        f"License: {project['license']}",
+        f"Requires-Python: {project['requires-python']}",
+        *(f"Requires-Dist: {requirement}" for requirement in project["dependencies"]),
+    ]
+    for extra, requirements in project["optional-dependencies"].items():
+        lines += [f"Provides-Extra: {extra}", *(f'Requires-Dist: {r}; extra == "{extra}"' for r in requirements)]
+    return "\n".join(lines) + "\n"
+
+
+def _build_folder() -> Path:
+    if given := os.environ.get("PARAMD_BUILD"):
+        return ROOT / given
+    subprocess.run(["make", *(f"build/{name}" for name in BINARIES)], cwd=ROOT, check=True)
+    return ROOT / "build"
+
+
+def _without_debug_info(binary: Path) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        stripped = Path(folder, binary.name)
+        subprocess.run(["strip", "--strip-debug", "-o", stripped, binary], check=True)
+        return stripped.read_bytes()
+
+
+def _record_line(name: str, content: bytes) -> str:
+    digest = base64.urlsafe_b64encode(hashlib.sha256(content).digest()).rstrip(b"=").decode()
+    return f"{name},sha256={digest},{len(content)}\n"
+
+
+def build_wheel(wheel_directory: str, config_settings: object = None, metadata_directory: str | None = None) -> str:
+    if sys.platform != "linux":
+        raise RuntimeError("paramd runs on Linux only")
+    build, info = _build_folder(), f"paramd-{_version()}.dist-info"
+    tag = "py3-none-" + re.sub(r"[-.]", "_", sysconfig.get_platform())
+    sources = sorted([*HERE.glob("paramd/*.py"), HERE / "paramd/py.typed"])
+    files = {f"paramd/{source.name}": source.read_bytes() for source in sources}
+    files |= {f"paramd/_native/{name}": _without_debug_info(build / name) for name in BINARIES}
+    files[f"{info}/LICENSE"] = (ROOT / "LICENSE").read_bytes()
+    files[f"{info}/METADATA"] = _metadata().encode()
+    files[f"{info}/WHEEL"] = f"Wheel-Version: 1.0\nGenerator: paramd\nRoot-Is-Purelib: false\nTag: {tag}\n".encode()
+    record = "".join(_record_line(name, content) for name, content in files.items())
+    files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
+
+    wheel = Path(wheel_directory, f"paramd-{_version()}-{tag}.whl")
+    wheel.parent.mkdir(parents=True, exist_ok=True)
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for name, content in files.items():
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o100755 if "/_native/" in name else 0o100644) << 16
+            archive.writestr(entry, content, zipfile.ZIP_DEFLATED)
+    return wheel.name
+
+
+def build_sdist(sdist_directory: str, config_settings: object = None) -> str:
+    """The whole repository at HEAD, since the package is built from its C sources."""
+    stem = f"paramd-{_version()}"
+    sdist = Path(sdist_directory, f"{stem}.tar.gz").resolve()
+    with tempfile.TemporaryDirectory() as folder:
+        metadata = Path(folder, "PKG-INFO")
+        metadata.write_text(_metadata())
+        command = ["git", "archive", f"--prefix={stem}/", f"--add-file={metadata}", f"--output={sdist}", "HEAD"]
+        subprocess.run(command, cwd=ROOT, check=True)
+    return sdist.name
+
+
+if __name__ == "__main__":
+    print(Path(sys.argv[1], build_wheel(sys.argv[1])))

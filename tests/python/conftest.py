@@ -1,0 +1,47 @@
+"""Tests of the Python package, and through it of libparamd and the embedding ops. They run without TensorFlow."""
+
+import contextlib
+import itertools
+import os
+
+import paramd
+import pytest
+
+from harness.tasks import Daemon
+
+# Under ASan this process has the runtime preloaded, and Python's own leaks are not looked for. The daemons' are.
+DAEMON_ENVIRONMENT = {"LD_PRELOAD": "", "ASAN_OPTIONS": os.environ.get("ASAN_OPTIONS", "") + ":detect_leaks=1"}
+_names = (f"table{number}" for number in itertools.count())
+
+
+@pytest.fixture(scope="session")
+def start_daemon():
+    return lambda *flags, address="127.0.0.1:0": Daemon("--listen", address, *flags, env=DAEMON_ENVIRONMENT)
+
+
+@pytest.fixture(scope="session")
+def clients(start_daemon):
+    """Of three daemons; the last is reached over gRPC."""
+    with contextlib.ExitStack() as stack:
+        daemons = [stack.enter_context(start_daemon("--threads", "3")) for _ in range(3)]
+        paths = ["star", "star", "grpc"]
+        yield [stack.enter_context(paramd.Client(d.address, path=path)) for d, path in zip(daemons, paths)]
+
+
+@pytest.fixture
+def client(clients):
+    return clients[0]
+
+
+@pytest.fixture
+def new_table(clients):
+    """Makes tables, which are deleted after the test."""
+    tables = []
+
+    def make(dim, shards=2, **options):
+        tables.append(paramd.EmbeddingTable(clients[:shards], next(_names), dim, **options))
+        return tables[-1]
+
+    yield make
+    for table in tables:
+        table.delete()

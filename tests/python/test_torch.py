@@ -1,0 +1,167 @@
+"""paramd.torch against local PyTorch modules and optimizers, in one process with grpcio."""
+
+import copy
+import os
+import re
+import subprocess
+import sys
+
+import grpc
+import numpy as np
+import paramd
+import paramd.torch
+import pytest
+import torch
+from torch.testing import assert_close
+
+from harness.tasks import ROOT
+
+VOCABULARY, DIM = 200, 8
+OPTIMIZERS = {
+    "sgd": (paramd.SGD(0.5), lambda weights: torch.optim.SGD(weights, 0.5)),
+    "adagrad": (paramd.Adagrad(0.1), lambda weights: torch.optim.Adagrad(weights, 0.1)),
+    "adam": (paramd.Adam(0.05), lambda weights: torch.optim.SparseAdam(weights, 0.05)),
+}
+pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+
+
+def all_rows(table):
+    return torch.from_numpy(table.pull(np.arange(VOCABULARY), training=False))
+
+
+def skewed_ids(*shape):
+    return (torch.rand(shape) ** 3 * VOCABULARY).long()
+
+
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_losses_are_those_of_a_local_embedding(new_table, name):
+    """One table serves three lookups in each step, which must count as one step of its optimizer."""
+    table = new_table(DIM, optimizer=OPTIMIZERS[name][0], initializer=paramd.Normal(0, 0.5))
+    local, local_bag = (
+        torch.nn.Embedding(VOCABULARY, DIM, sparse=True),
+        torch.nn.EmbeddingBag(VOCABULARY, DIM, sparse=True),
+    )
+    local.weight = local_bag.weight = torch.nn.Parameter(all_rows(table))
+    remote, remote_bag = paramd.torch.Embedding(table), paramd.torch.EmbeddingBag(table)
+    dense = torch.nn.Sequential(torch.nn.Linear(4 * DIM, 16), torch.nn.Tanh(), torch.nn.Linear(16, 1))
+    batches = [(skewed_ids(64), skewed_ids(64, 2), skewed_ids(64, 5)) for _ in range(60)]
+
+    def train(embedding, bag, *optimizers):
+        head, losses = copy.deepcopy(dense), []
+        optimizers = [*optimizers, torch.optim.SGD(head.parameters(), 0.3)]
+        for step, (user, items, history) in enumerate(batches):
+            features = torch.cat([embedding(user), embedding(items).flatten(1), bag(history)], 1)
+            loss = torch.nn.functional.binary_cross_entropy_with_logits(head(features)[:, 0], (user % 2).float())
+            loss.backward()
+            if embedding is remote and step + 1 < len(batches):
+                remote.prefetch(batches[step + 1][0])
+                remote_bag.prefetch(batches[step + 1][2])
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            losses.append(loss.item())
+        return losses
+
+    expected, losses = train(local, local_bag, OPTIMIZERS[name][1]([local.weight])), train(remote, remote_bag)
+    assert_close(losses, expected, rtol=1e-5, atol=1e-6)
+    assert losses[-1] < 0.9 * losses[0]
+    assert_close(all_rows(table), local.weight.data, rtol=1e-3, atol=1e-3)
+    assert table.stats().step == len(batches)
+
+
+def compare_one_step(table, remote, local, *inputs):
+    local.weight = torch.nn.Parameter(all_rows(table))
+    padding = local.padding_idx
+    if padding is not None:
+        local.weight.data[padding] = 0
+    own_inputs = copy.deepcopy(inputs)
+    ours, theirs = remote(*own_inputs), local(*inputs)
+    assert_close(ours, theirs)
+    for output in (ours, theirs):
+        (output.sin().sum() / 10).backward()
+    kept = torch.arange(VOCABULARY) != (-1 if padding is None else padding)
+    assert_close(all_rows(table)[kept], (local.weight.data - local.weight.grad)[kept], rtol=1e-4, atol=1e-4)
+    assert padding not in table.export().keys
+    for own, given in zip(own_inputs, inputs):
+        assert_close(own.grad, given.grad)
+
+
+@pytest.mark.parametrize("padding_idx", [None, 0])
+def test_options_are_those_of_torch(new_table, padding_idx):
+    table = new_table(DIM, optimizer=paramd.SGD(1), initializer=paramd.Normal(0, 1))
+    ids, offsets, options = skewed_ids(30), torch.tensor([0, 0, 4, 5, 30]), {"padding_idx": padding_idx}
+    for given in (ids.reshape(5, 6).T, ids.int(), ids[0], ids[:0], ids * 0):
+        compare_one_step(table, paramd.torch.Embedding(table, **options), torch.nn.Embedding(1, DIM, **options), given)
+    for mode, last, inputs in [
+        *((mode, last, [ids, offsets]) for mode in ("sum", "mean", "max") for last in (False, True)),
+        ("mean", False, [ids.reshape(5, 6)]),
+        ("sum", False, [ids, offsets, torch.rand(30)]),
+        ("sum", False, [ids, offsets, torch.rand(30, requires_grad=True)]),
+    ]:
+        options |= {"mode": mode, "include_last_offset": last}
+        compare_one_step(
+            table, paramd.torch.EmbeddingBag(table, **options), torch.nn.EmbeddingBag(1, DIM, **options), *inputs
+        )
+
+
+def test_only_training_changes_the_table(new_table):
+    table, ids = new_table(DIM), torch.tensor([1, 2**62])
+    embedding = paramd.torch.Embedding(table)
+    assert not paramd.torch.Embedding(table, freeze=True)(ids).requires_grad
+    with torch.no_grad():
+        unseen = embedding(ids)
+    embedding.eval()(ids)
+    assert table.stats().rows == 0
+    assert_close(copy.deepcopy(embedding).train()(ids), unseen)
+    assert (table.stats().rows, list(embedding.parameters())) == (2, [])
+
+
+def test_a_prefetch_serves_one_equal_lookup(new_table):
+    table, ids = new_table(1, admit_after=2, initializer=paramd.Normal(5, 0)), torch.tensor([3])
+    embedding = paramd.torch.Embedding(table)
+    embedding.prefetch(ids)
+    ids += 1  # the caller's tensor is its own again at once
+    assert [embedding(torch.tensor([key])).item() for key in (4, 3, 3)] == [0, 0, 5]
+
+
+def test_accumulated_gradients_take_one_step(new_table):
+    table = new_table(1, optimizer=paramd.Adagrad(1), initializer=paramd.Normal(0, 0))
+    embedding, ids = paramd.torch.Embedding(table), torch.tensor([9])
+    with paramd.torch.accumulate():
+        for scale in (1, 2):
+            embedding(ids).mul_(scale).sum().backward()
+        assert table.stats().step == 0
+    assert (table.export().state.item(), table.stats().step) == (9, 1)
+
+
+def test_errors_reach_the_caller(new_table):
+    table = new_table(DIM)
+    bag = paramd.torch.EmbeddingBag(table)
+    with pytest.raises(ValueError, match="offsets must rise from 0"):
+        bag(torch.tensor([1, 2]), torch.tensor([0, 3]))
+    with pytest.raises(TypeError, match="keys must be integers"):
+        bag(torch.ones(2, 2))
+    loss = bag(torch.tensor([[1, 2]])).sum()
+    table.delete()
+    with pytest.raises(paramd.NotFound, match=f"shard 0 of the table '{table.name}'"):
+        loss.backward()
+
+
+def test_grpcio_works_beside_it(clients):
+    with grpc.insecure_channel(clients[2].target, [("grpc.enable_http_proxy", 0)]) as channel:
+        assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"", timeout=30) == b"\x08\x01"
+        assert paramd.Variable(clients[2], "beside_grpcio", torch.ones(2).numpy()).read().tolist() == [1, 1]
+
+
+def test_the_example_learns_from_two_processes():
+    command = [sys.executable, "-B", ROOT / "examples/click_model/train.py", "--steps", "150"]
+    environment = os.environ | {"PYTHONPATH": str(ROOT / "client/python")}
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, timeout=600, check=True).stdout
+    assert float(re.search(r"held-out AUC: (\S+)", output)[1]) > 0.68
+    assert "after 300 pushes" in output
