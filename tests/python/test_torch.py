@@ -160,7 +160,7 @@ def test_grpcio_works_beside_it(clients):
 
 
 def test_the_example_learns_from_two_processes():
-    command = [sys.executable, "-B", ROOT / "examples/click_model/train.py", "--steps", "150"]
+    command = [sys.executable, "-B", ROOT / "examples/pytorch_click_model.py", "--steps", "150"]
     environment = os.environ | {"PYTHONPATH": str(ROOT / "client/python")}
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, timeout=600, check=True).stdout
     assert float(re.search(r"held-out AUC: (\S+)", output)[1]) > 0.68

@@ -144,7 +144,7 @@ LOOP_TEST(scans_give_the_table_as_it_was_when_they_began, 3) {
   uint64_t random = 7;
   static const float zeros[KEYS * DIM];
   pd_embedding_batch half = {.keys = all_keys(), .count = KEYS / 2, .may_block = true};
-  ASSERT_OK(pd_embedding_assign(table, &half, zeros, NULL, 0));
+  ASSERT_OK(pd_embedding_assign(table, &half, zeros, NULL));
   churn(table, &random, 300);
   for (int round = 0; round < 7; round++) {
     pd_embedding_scan_info info;

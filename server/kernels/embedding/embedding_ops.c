@@ -202,8 +202,8 @@ static pd_status *import(pd_context *context, pd_resource *resource) {
   PD_REQUIRE(step >= 0 && step <= MAX_STEP, "step must be from 0 to %" PRId64 ", not %" PRId64, MAX_STEP,
              step);
   pd_embedding_batch batch = plain_batch(context);
-  return pd_embedding_assign(table, &batch, context->inputs[VALUES]->data, state->count ? state->data : NULL,
-                             step);
+  batch.least_step = step;
+  return pd_embedding_assign(table, &batch, context->inputs[VALUES]->data, state->count ? state->data : NULL);
 }
 
 // Leaves the first `rows` of an output.

@@ -29,7 +29,6 @@ struct batch_job {
   const float *input, *state;
   float *output;
   pd_embedding_rule *rule;
-  int64_t least_step;
 
   pd_key_groups groups;
   float *scratch;  // for each stripe
@@ -276,7 +275,7 @@ static pd_status *run_grouped(batch_job *job) {
   } else if (!try_lock_all(job)) {
     return pd_would_block();
   }
-  pd_embedding_advance(table, job->least_step);
+  pd_embedding_advance(table, batch->least_step);
   if (job->rule) job->rule->begin(job->rule, ++table->step);
   bool shares_outputs = batch->bags && job->output;
   if (batch->pool && batch->may_block && !shares_outputs) {
@@ -325,13 +324,9 @@ pd_status *pd_embedding_update(pd_embedding *table, const pd_embedding_batch *ba
 }
 
 pd_status *pd_embedding_assign(pd_embedding *table, const pd_embedding_batch *batch, const float *values,
-                               const float *state, int64_t step) {
-  return run(&(batch_job){.table = table,
-                          .batch = batch,
-                          .visit_stripe = assign_each,
-                          .input = values,
-                          .state = state,
-                          .least_step = step});
+                               const float *state) {
+  return run(&(batch_job){
+      .table = table, .batch = batch, .visit_stripe = assign_each, .input = values, .state = state});
 }
 
 pd_status *pd_embedding_remove(pd_embedding *table, const pd_embedding_batch *batch) {

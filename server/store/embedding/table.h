@@ -45,8 +45,9 @@ typedef struct pd_embedding_batch {
   // Both or neither: key i then stands for weights[i] times row bags[i] of the caller's array, not for row i.
   const uint32_t *bags;
   const float *weights;
-  pd_pool *pool;   // optional, for large batches
-  bool may_block;  // if false, a busy table gives pd_would_block(), and nothing has changed
+  int64_t least_step;  // optional: the clock first moves forward to this
+  pd_pool *pool;       // optional, for large batches
+  bool may_block;      // if false, a busy table gives pd_would_block(), and nothing has changed
 } pd_embedding_batch;
 
 // Copies each key's values to `out_values`, or with bags adds them to it. Candidates read as zeros.
@@ -67,9 +68,8 @@ PD_MUST_USE pd_status *pd_embedding_update(pd_embedding *table, const pd_embeddi
                                            const float *gradients, pd_embedding_rule *rule);
 
 // Sets rows, whatever the admission; the last of a repeated key wins. A `state` of NULL resets it. No bags.
-// The clock first moves forward to `step`, so that the rows start out young.
 PD_MUST_USE pd_status *pd_embedding_assign(pd_embedding *table, const pd_embedding_batch *batch,
-                                           const float *values, const float *state, int64_t step);
+                                           const float *values, const float *state);
 
 // Forgets rows and candidates. No bags.
 PD_MUST_USE pd_status *pd_embedding_remove(pd_embedding *table, const pd_embedding_batch *batch);

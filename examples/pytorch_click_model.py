@@ -1,6 +1,6 @@
 """Trains a click model from two PyTorch processes, with its parameters on two paramd daemons.
 
-    pip install . torch && python examples/click_model/train.py
+    pip install . torch && python examples/pytorch_click_model.py
 
 The clicks are made up: each user and each ad has a hidden appetite for clicks, and ids are 64-bit hashes. The
 embeddings are sharded over the daemons, which run Adagrad on them. The dense layers are one variable on the first
