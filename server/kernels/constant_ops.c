@@ -2,6 +2,7 @@
 #include "common/tensor/codec.h"
 #include "server/kernels/array/array.h"
 #include "server/kernels/cast.h"
+#include "server/kernels/constant.h"
 
 // An initialiser that repeats one value is as large as its table. From this size on it is expanded when it
 // runs, so that the variable can have it and the graph does not hold a second copy.
@@ -40,8 +41,12 @@ static pd_status *read_constant(pd_kernel *kernel, PD_UNUSED const pd_kernel_set
   return kept && kept->data ? NULL : pd_out_of_memory();
 }
 
+pd_tensor *pd_constant_value(const pd_kernel *kernel) {
+  return kernel->compute == constant ? kernel->state : NULL;
+}
+
 static void free_constant(pd_kernel *kernel) {
-  if (kernel->compute == constant) pd_tensor_release(kernel->state);
+  pd_tensor_release(pd_constant_value(kernel));
 }
 
 static pd_status *placeholder(pd_context *context) {

@@ -4,6 +4,7 @@
 #include "common/base/system.h"
 #include "server/daemon.h"
 #include "server/kernels/kernels.h"
+#include "server/kernels/math/chain.h"
 #include "server/kernels/star_run_graph.h"
 #include "server/service/peers.h"
 
@@ -23,6 +24,7 @@ static pd_status *start(pd_daemon *daemon) {
                           .device_count = settings->devices,
                           .threads = settings->threads,
                           .op_families = pd_op_families,
+                          .fuser = &pd_elementwise_fuser,
                           .transport = pd_peers_transport(daemon->peers)};
   return pd_runtime_new(&spec, &daemon->runtime);
 }

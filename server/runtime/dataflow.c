@@ -195,12 +195,11 @@ static pd_status *cross_border(pd_dataflow *flow, pd_iteration *from, const pd_n
 
 // ---- The interface ----
 
-pd_status *pd_dataflow_init(pd_dataflow *flow, const pd_plan *plan) {
+pd_status *pd_dataflow_init(pd_dataflow *flow, const pd_frame_plan *plan) {
   *flow = (pd_dataflow){0};
-  pd_frame *root = add_frame(flow, plan->root, NULL, 0);
+  pd_frame *root = add_frame(flow, plan, NULL, 0);
   if (!root) return pd_out_of_memory();
-  for (uint32_t i = 0; i < plan->root->source_count; i++)
-    make_ready(flow, root->oldest, plan->root->sources[i]);
+  for (uint32_t i = 0; i < plan->source_count; i++) make_ready(flow, root->oldest, plan->sources[i]);
   return NULL;
 }
 

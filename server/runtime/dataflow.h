@@ -32,7 +32,7 @@ typedef struct pd_dataflow {
 } pd_dataflow;
 
 // Makes the nodes without inputs ready. Clear the dataflow also after an error.
-PD_MUST_USE pd_status *pd_dataflow_init(pd_dataflow *flow, const pd_plan *plan);
+PD_MUST_USE pd_status *pd_dataflow_init(pd_dataflow *flow, const pd_frame_plan *plan);
 
 // Releases every value that is left.
 void pd_dataflow_clear(pd_dataflow *flow);

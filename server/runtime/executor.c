@@ -384,7 +384,9 @@ void pd_run_start(const pd_run_options *options) {
   if (options->caller) own->observed = PD_CONTAINER_OF(options->caller, flight, context)->run->observed;
   if (options->observe) own->observed = &own->options;
   own->measures_all = own->observed || earlier_runs % MEASURE_EVERY == 1;
-  pd_status *status = pd_dataflow_init(&own->flow, options->plan);
+  bool each_node = own->observed || pd_profile_level_now() == PD_PROFILE_ALL;
+  pd_status *status =
+      pd_dataflow_init(&own->flow, each_node ? options->plan->root : options->plan->fused_root);
   if (status) pd_step_fail(options->step, status);
   own->failed = pd_cancel_reason(&options->step->cancel) != NULL;
   drive(own, false);

@@ -91,9 +91,7 @@ static pd_status *connect_node(pd_graph *graph, pd_graph_node *node) {
     edge->target = node;
     edge->input = edge->output == PD_CONTROL_EDGE ? PD_CONTROL_EDGE : input++;
     if (edge->input != PD_CONTROL_EDGE) PD_TRY(check_types(edge, def->input[i]));
-    edge->next_from_source = edge->source->out_edges;
-    edge->source->out_edges = edge;
-    edge->source->out_edge_count++;
+    pd_graph_link_edge(edge);
     node->unsorted_inputs += !is_back_edge(edge);
   }
   return NULL;
@@ -195,7 +193,7 @@ pd_status *pd_graph_build(pd_compiler *compiler, const Tensorflow__GraphDef *def
   graph->order = pd_arena_alloc(&graph->arena, def->n_node, sizeof(pd_graph_node *));
   graph->frames = pd_arena_alloc(&graph->arena, 1, sizeof *graph->frames);
   if (!graph->nodes || !graph->order || !graph->frames) return pd_out_of_memory();
-  uint32_t count = graph->node_count = (uint32_t)def->n_node;
+  uint32_t count = graph->node_count = graph->ordered_count = (uint32_t)def->n_node;
   for (uint32_t i = 0; i < count; i++) {
     graph->nodes[i].def = def->node[i];
     PD_TRY(blame(add_node(graph, compiler, in_function, &graph->nodes[i]), &graph->nodes[i]));
@@ -209,7 +207,8 @@ pd_status *pd_graph_build(pd_compiler *compiler, const Tensorflow__GraphDef *def
 }
 
 void pd_graph_clear(pd_graph *graph) {
-  for (uint32_t i = 0; i < graph->node_count; i++) pd_kernel_release(graph->nodes[i].kernel);
+  for (uint32_t i = 0; i < graph->node_count && !graph->lost_kernels; i++)
+    pd_kernel_release(graph->nodes[i].kernel);
   pd_table_drain(&graph->nodes_by_name);
   pd_table_drain(&graph->frames_by_name);
   pd_arena_clear(&graph->arena);

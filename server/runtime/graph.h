@@ -35,12 +35,14 @@ struct pd_graph_node {
   pd_node *planned;
   uint32_t in_place_readers;  // how many nodes its value reaches, if all can read a variable in place; else 0
   bool orders_others;         // it, or an Identity between it and those readers, has control edges
+  bool is_joined;
 };
 
 typedef struct pd_graph {
-  pd_graph_node *nodes;   // in the order of the GraphDef; each holds a reference to its kernel
+  pd_graph_node *nodes;   // in the order of the GraphDef; each holds a reference to its kernel, at first
   pd_graph_node **order;  // sources before targets, apart from the edges out of NextIteration
-  uint32_t node_count;
+  uint32_t node_count, ordered_count;
+  bool lost_kernels;       // a plan has taken those references
   pd_graph_frame *frames;  // the root first, and parents before children
   pd_table nodes_by_name, frames_by_name;
   pd_arena arena;
@@ -53,6 +55,13 @@ void pd_graph_clear(pd_graph *graph);
 
 // Consumes `status`, and returns it with the node's name and op. Accepts NULL.
 PD_MUST_USE pd_status *pd_blame_node(pd_status *status, const Tensorflow__NodeDef *def);
+
+// Puts it first among its source's out-edges.
+static inline void pd_graph_link_edge(pd_graph_edge *edge) {
+  edge->next_from_source = edge->source->out_edges;
+  edge->source->out_edges = edge;
+  edge->source->out_edge_count++;
+}
 
 static inline pd_op_role pd_graph_role(const pd_graph_node *node) {
   return node->kernel->op->def->role;

@@ -54,6 +54,7 @@ static pd_status *lay_out_node(pd_plan *plan, pd_graph_node *node) {
   pd_kernel *kernel = node->kernel;
   const pd_op_def *def = kernel->op->def;
   uint32_t index = frame->node_count++;
+  const char *name = node->planned ? node->planned->name : NULL;
   pd_node *own = node->planned = &frame->nodes[index];
   *own = (pd_node){.kernel = kernel,
                    .first_slot = frame->slot_count,
@@ -62,7 +63,7 @@ static pd_status *lay_out_node(pd_plan *plan, pd_graph_node *node) {
                    .cost = def->flags & PD_OP_CHEAP ? 0 : PD_COST_UNKNOWN,
                    .flags = (uint8_t)def->flags,
                    .role = (uint8_t)def->role,
-                   .name = pd_arena_copy(&plan->arena, pd_bytes_of(node->def->name))};
+                   .name = name ? name : pd_arena_copy(&plan->arena, pd_bytes_of(node->def->name))};
   if (!own->name) return pd_out_of_memory();
   frame->initial_states[index] = initial_state(node);
   frame->slot_count += own->input_count + own->output_count;
@@ -139,24 +140,28 @@ static pd_status *note_sent_key(pd_plan *plan, const pd_kernel *kernel) {
   return NULL;
 }
 
-static pd_status *lay_out(pd_plan *plan, pd_graph *graph) {
-  uint32_t count = graph->node_count;
+static pd_status *lay_out(pd_plan *plan, pd_graph *graph, pd_frame_plan **out_root) {
+  uint32_t count = graph->ordered_count;
   for (pd_graph_frame *frame = graph->frames; frame; frame = frame->next) PD_TRY(lay_out_frame(plan, frame));
   for (uint32_t i = 0; i < count; i++) PD_TRY(lay_out_node(plan, graph->order[i]));
-  for (uint32_t i = 0; i < count; i++) {
-    PD_TRY(lay_out_edges(plan, graph, graph->order[i]));
-    PD_TRY(note_sent_key(plan, graph->order[i]->kernel));
-  }
+  for (uint32_t i = 0; i < count; i++) PD_TRY(lay_out_edges(plan, graph, graph->order[i]));
   for (uint32_t i = count; i-- > 0;) choose_read_mode(graph->order[i]);
-
-  plan->root = graph->frames->plan;
-  plan->kernels = pd_arena_alloc(&plan->arena, count, sizeof(pd_kernel *));
-  if (!plan->kernels) return pd_out_of_memory();
-  for (; plan->kernel_count < count; plan->kernel_count++) {
-    plan->kernels[plan->kernel_count] = graph->nodes[plan->kernel_count].kernel;
-    graph->nodes[plan->kernel_count].kernel = NULL;
-  }
+  *out_root = graph->frames->plan;
   return NULL;
+}
+
+static pd_status *fill_in(pd_plan *plan, pd_graph *graph, const pd_fuser *fuser) {
+  plan->kernels = pd_arena_alloc(&plan->arena, graph->node_count, sizeof(pd_kernel *));
+  if (!plan->kernels) return pd_out_of_memory();
+  for (; plan->kernel_count < graph->node_count; plan->kernel_count++)
+    plan->kernels[plan->kernel_count] = graph->nodes[plan->kernel_count].kernel;
+  graph->lost_kernels = true;
+  for (uint32_t i = 0; i < plan->kernel_count; i++) PD_TRY(note_sent_key(plan, plan->kernels[i]));
+  PD_TRY(lay_out(plan, graph, &plan->root));
+  plan->fused_root = plan->root;
+  bool changed = false;
+  if (fuser) PD_TRY(pd_fuse_chains(fuser, graph, &plan->arena, &changed));
+  return changed ? lay_out(plan, graph, &plan->fused_root) : NULL;
 }
 
 static pd_plan *new_plan(void) {
@@ -168,7 +173,7 @@ static pd_plan *new_plan(void) {
 static pd_status *compile_graph(pd_compiler *compiler, const Tensorflow__GraphDef *graph, pd_plan *plan) {
   pd_graph resolved;
   pd_status *status = pd_graph_build(compiler, graph, plan->function != NULL, &resolved);
-  if (!status) status = lay_out(plan, &resolved);
+  if (!status) status = fill_in(plan, &resolved, compiler->session->runtime->fuser);
   pd_graph_clear(&resolved);
   return status;
 }

@@ -60,7 +60,8 @@ typedef struct pd_plan {
   atomic_int refs;
   _Atomic uint64_t runs;
   pd_frame_plan *root;
-  pd_kernel **kernels;  // one reference for each node
+  pd_frame_plan *fused_root;  // does the same with fewer nodes, for runs that nobody watches node by node
+  pd_kernel **kernels;        // one reference for each node
   uint32_t kernel_count;
   pd_table sent_keys;
   const struct pd_function *function;  // whose body it is, or NULL

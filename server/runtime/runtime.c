@@ -28,6 +28,7 @@ pd_status *pd_runtime_new(const pd_runtime_spec *spec, pd_runtime **out_runtime)
                           .task = spec->task,
                           .cluster = spec->cluster,
                           .device_count = spec->device_count,
+                          .fuser = spec->fuser,
                           .transport = spec->transport,
                           .mutex = PTHREAD_MUTEX_INITIALIZER};
   pd_kernel_cache_init(&runtime->stateless_kernels, STATELESS_KERNEL_BYTES, true);

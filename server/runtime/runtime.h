@@ -1,6 +1,7 @@
 // What all doors share: this task's devices, ops, store, steps and sessions. Thread-safe.
 #pragma once
 
+#include "server/runtime/fusion.h"
 #include "server/runtime/session.h"
 #include "server/runtime/step.h"
 #include "server/runtime/transport.h"
@@ -12,6 +13,7 @@ typedef struct pd_runtime_spec {
   const pd_cluster *cluster;
   int device_count, threads;
   const pd_op_family *const *op_families;  // ends with NULL
+  const pd_fuser *fuser;                   // optional
   pd_transport *transport;
 } pd_runtime_spec;
 
@@ -23,6 +25,7 @@ struct pd_runtime {
   int device_count;
   uint64_t *incarnations;  // by device; new at each start
   pd_op_registry ops;
+  const pd_fuser *fuser;
   pd_transport *transport;
   struct pd_collectives *collectives;  // set before the first step; NULL without them
   pd_pool *pool;

@@ -7,6 +7,7 @@
 #include "common/base/system.h"
 #include "common/tensor/codec.h"
 #include "server/kernels/kernels.h"
+#include "server/kernels/math/chain.h"
 
 enum { MAX_NODES = 4096, MAX_WORDS = 16, MAX_FAMILIES = 256 };
 
@@ -154,10 +155,13 @@ pd_runtime *start_runtime(const pd_op_family *extra) {
   for (; pd_op_families[count]; count++) families[count] = pd_op_families[count];
   families[count] = extra;
   pd_runtime *runtime;
-  ASSERT_OK(pd_runtime_new(
-      &(pd_runtime_spec){
-          .job = "ps", .cluster = &alone, .device_count = 2, .threads = 4, .op_families = families},
-      &runtime));
+  ASSERT_OK(pd_runtime_new(&(pd_runtime_spec){.job = "ps",
+                                              .cluster = &alone,
+                                              .device_count = 2,
+                                              .threads = 4,
+                                              .op_families = families,
+                                              .fuser = &pd_elementwise_fuser},
+                           &runtime));
   return runtime;
 }
 

@@ -1,0 +1,150 @@
+// It runs the links' own loops, so it gives the same numbers as they would apart.
+#include "server/kernels/math/chain.h"
+
+#include "server/kernels/constant.h"
+#include "server/kernels/elementwise.h"
+
+typedef struct chain {
+  const pd_chain_link *links;
+  uint32_t count;
+  unsigned cost;
+} chain;
+
+// NULL for the previous link's result.
+static pd_tensor *tensor_of(const pd_context *context, const pd_link_operand *operand) {
+  return operand->source == PD_OPERAND_INPUT ? context->inputs[operand->input] : operand->constant;
+}
+
+// ---- When the inputs are scalars or have one shape: all links on a piece that stays in the cache ----
+
+typedef struct span {
+  const void *data;
+  bool varies;  // or else it is one element
+} span;
+
+typedef struct job {
+  const pd_context *context;
+  const pd_tensor *inputs[PD_MAX_CHAIN_INPUTS];  // the output may have taken one over
+} job;
+
+PD_INLINE span span_of(const job *own, const pd_link_operand *operand, span previous, size_t offset) {
+  if (operand->source == PD_OPERAND_PREVIOUS) return previous;
+  const pd_tensor *tensor =
+      operand->source == PD_OPERAND_INPUT ? own->inputs[operand->input] : operand->constant;
+  return (span){(const char *)tensor->data + (tensor->rank ? offset : 0), tensor->rank > 0};
+}
+
+static void run_piece(const job *own, size_t offset, size_t count) {
+  const chain *all = own->context->kernel->state;
+  const pd_tensor *output = own->context->outputs[0];
+  pd_scratch piece;
+  pd_complex128 scalar;
+  span value = {0};
+  for (const pd_chain_link *link = all->links, *last = link + all->count - 1; link <= last; link++) {
+    bool is_binary = link->kernel->input_count == 2;
+    span x = span_of(own, &link->operands[0], value, offset),
+         y = is_binary ? span_of(own, &link->operands[1], value, offset) : x;
+    bool varies = x.varies || y.varies;
+    void *out = link == last ? (char *)output->data + offset : varies ? (void *)&piece : &scalar;
+    if (is_binary) {
+      pd_binary_apply(link->kernel->data, output->dtype, out, x.data, y.data, varies ? count : 1,
+                      x.varies == y.varies ? PD_BOTH_VARY
+                      : x.varies           ? PD_Y_FIXED
+                                           : PD_X_FIXED);
+    } else {
+      pd_unary_apply(link->kernel->data, output->dtype, out, x.data, varies ? count : 1);
+    }
+    value = (span){out, varies};
+  }
+}
+
+static void run_range(void *context, int64_t begin, int64_t end) {
+  const job *own = context;
+  size_t width = pd_dtype_size(own->context->outputs[0]->dtype), step = sizeof(pd_scratch) / width;
+  for (size_t at = (size_t)begin; at < (size_t)end; at += step)
+    run_piece(own, at * width, PD_MIN(step, (size_t)end - at));
+}
+
+// ---- With broadcasting: one link after the other ----
+
+static pd_status *run_apart(pd_context *context) {
+  const chain *all = context->kernel->state;
+  for (const pd_chain_link *link = all->links; link < all->links + all->count; link++) {
+    pd_tensor *inputs[2] = {0};
+    for (uint32_t i = 0; i < link->kernel->input_count; i++) {
+      pd_tensor *given = tensor_of(context, &link->operands[i]);
+      inputs[i] = pd_tensor_retain(given ? given : context->outputs[0]);
+    }
+    pd_tensor_release(context->outputs[0]);
+    context->outputs[0] = NULL;
+    pd_context alone = *context;
+    alone.kernel = link->kernel;
+    alone.inputs = inputs;
+    pd_status *status = link->kernel->compute(&alone);
+    pd_tensor_release(inputs[0]);
+    pd_tensor_release(inputs[1]);
+    if (status) return pd_status_at_node(status, link->name);
+  }
+  return NULL;
+}
+
+static pd_status *compute(pd_context *context) {
+  const chain *all = context->kernel->state;
+  uint32_t input_count = context->kernel->input_count;
+  job own = {.context = context};
+  pd_dims dims = PD_SCALAR;
+  for (uint32_t i = 0; i < input_count; i++) {
+    const pd_tensor *input = own.inputs[i] = context->inputs[i];
+    if (input->rank && dims.rank && !pd_dims_equal(dims, pd_tensor_dims(input))) return run_apart(context);
+    if (input->rank) dims = pd_tensor_dims(input);
+  }
+  uint32_t reused = 0;
+  while (reused < input_count && !pd_output_try_reuse(context, 0, reused, dims)) reused++;
+  if (reused == input_count) PD_TRY(pd_output_new(context, 0, dims));
+  const pd_tensor *output = context->outputs[0];
+  pd_parallel_for(context->pool, output->count,
+                  PD_MAX(pd_dtype_size(output->dtype), 4) * (all->cost + input_count), run_range, &own);
+  return NULL;
+}
+
+// ---- Joining ----
+
+static bool can_join(const pd_kernel *kernel) {
+  if (kernel->compute != pd_unary_compute && kernel->compute != pd_binary_compute) return false;
+  return kernel->output_count == 1 && kernel->inputs[0].dtype == kernel->outputs[0].dtype &&
+         kernel->inputs[kernel->input_count - 1].dtype == kernel->outputs[0].dtype &&
+         !pd_dtype_has_blobs(kernel->outputs[0].dtype);
+}
+
+static pd_tensor *scalar_of(const pd_kernel *kernel) {
+  pd_tensor *value = pd_constant_value(kernel);
+  return value && !value->rank ? value : NULL;
+}
+
+static pd_kernel *join(const pd_chain_link *links, uint32_t count, uint32_t input_count, pd_arena *arena) {
+  static const pd_op_def def = {.name = "_ElementwiseChain", .compute = compute};
+  static const pd_op op = {.def = &def};
+  pd_kernel *kernel = pd_arena_alloc(arena, 1, sizeof *kernel);
+  chain *all = pd_arena_alloc(arena, 1, sizeof *all);
+  pd_port *ports = pd_arena_alloc(arena, input_count + 1, sizeof *ports);
+  if (!kernel || !all || !ports) return NULL;
+  *all = (chain){links, count, 0};
+  for (const pd_chain_link *link = links; link < links + count; link++) {
+    const void *link_op = link->kernel->data;
+    unsigned cost = link->kernel->input_count == 1 ? ((const pd_unary_op *)link_op)->cost
+                                                   : ((const pd_binary_op *)link_op)->cost;
+    all->cost += PD_MAX(cost, 1);
+  }
+  for (uint32_t i = 0; i <= input_count; i++) ports[i] = links->kernel->outputs[0];
+  *kernel = (pd_kernel){.compute = compute,
+                        .state = all,
+                        .input_count = input_count,
+                        .output_count = 1,
+                        .inputs = ports,
+                        .outputs = ports,
+                        .op = &op,
+                        .device = links->kernel->device};
+  return kernel;
+}
+
+const pd_fuser pd_elementwise_fuser = {can_join, scalar_of, join};
