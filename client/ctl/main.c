@@ -15,12 +15,21 @@ typedef struct command {
   const char *summary, *details;
 } command;
 
+#define SEVERAL_TARGETS "For several daemons, repeat --target or put commas between addresses.\n"
+
 static const command commands[] = {
     {"status", "", 0, 0, PD_FLAGS_DAEMON, pd_ctl_status,
      "Show the daemon's task, memory and steps, and the path to it", ""},
     {"graphs", " [HANDLE]", 0, 1, PD_FLAGS_DAEMON, pd_ctl_graphs,
      "List the registered graphs, or show one with its types", ""},
     {"variables", "", 0, 0, PD_FLAGS_DAEMON, pd_ctl_variables, "List the variables", ""},
+    {"top", "", 0, 0, PD_FLAGS_DAEMON | PD_FLAGS_TOP, pd_ctl_top,
+     "Show what keeps the daemon busy: calls, variables and memory",
+     "On a terminal it goes on until Ctrl-C.\n"},
+    {"waiting", "", 0, 0, PD_FLAGS_DAEMON | PD_FLAGS_WAITING, pd_ctl_waiting,
+     "List what is waiting, the oldest first", SEVERAL_TARGETS},
+    {"profile", "", 0, 0, PD_FLAGS_DAEMON | PD_FLAGS_PROFILE, pd_ctl_profile,
+     "Record for a while, print the costliest ops and write a trace", SEVERAL_TARGETS},
     {"register", " GRAPH", 1, 1, PD_FLAGS_DAEMON | PD_FLAGS_GRAPH | PD_FLAGS_REGISTER, pd_ctl_register,
      "Register a graph file and print its handle", "GRAPH is a GraphDef, binary or text.\n"},
     {"deregister", " HANDLE", 1, 1, PD_FLAGS_DAEMON, pd_ctl_deregister, "Remove a registered graph", ""},

@@ -26,7 +26,23 @@ static const pd_flag table[] = {
      "only the nodes that are placed on this job, such as ps"},
     {"full", "", PD_FLAG_SWITCH, FIELD(full), PD_FLAGS_SNAPSHOT,
      "write whole embedding tables, and not only their changes"},
-    {"target", "HOST:PORT", PD_FLAG_TEXT, FIELD(target), PD_FLAGS_DAEMON,
+    {"seconds", "N", PD_FLAG_SECONDS, FIELD(seconds_ms), PD_FLAGS_TOP, "between two looks (default: 1)"},
+    {"by", "traffic|size", PD_FLAG_TEXT, FIELD(by), PD_FLAGS_TOP,
+     "the order of the variables (default: traffic)"},
+    {"limit", "N", PD_FLAG_COUNT, FIELD(limit), PD_FLAGS_TOP, "variables to show (default: 10)"},
+    {"once", "", PD_FLAG_SWITCH, FIELD(once), PD_FLAGS_TOP,
+     "print once, as when the output is not a terminal"},
+    {"limit", "N", PD_FLAG_COUNT, FIELD(limit), PD_FLAGS_WAITING,
+     "waits to show of each daemon (default: 100)"},
+    {"seconds", "N", PD_FLAG_SECONDS, FIELD(seconds_ms), PD_FLAGS_PROFILE, "how long to record (default: 5)"},
+    {"level", "expensive|all", PD_FLAG_TEXT, FIELD(level), PD_FLAGS_PROFILE,
+     "which ops to record (default: expensive)"},
+    {"out", "FILE", PD_FLAG_TEXT, FIELD(out), PD_FLAGS_PROFILE,
+     "the trace to write (default: paramd-trace.json)"},
+    {"limit", "N", PD_FLAG_COUNT, FIELD(limit), PD_FLAGS_PROFILE, "rows in each table (default: 15)"},
+    {"max-events", "N", PD_FLAG_COUNT, FIELD(max_events), PD_FLAGS_PROFILE,
+     "for each thread of a daemon (default: 250000)"},
+    {"target", "HOST:PORT", PD_FLAG_LIST, FIELD(targets), PD_FLAGS_DAEMON,
      "the daemon (default: 127.0.0.1:2222)"},
     {"path", "auto|star|grpc", PD_FLAG_TEXT, FIELD(path), PD_FLAGS_DAEMON,
      "how to reach it (default: auto, which prefers star)"},
@@ -45,7 +61,11 @@ int pd_options_find_command(int count, char *const *arguments) {
 pd_status *pd_options_parse(int count, char *const *arguments, unsigned groups, pd_arena *arena,
                             pd_ctl_options *out_options) {
   *out_options = (pd_ctl_options){.target = "127.0.0.1:2222", .path = "auto", .connect_timeout_ms = 3000};
-  return pd_flags_parse(table, groups, count, arguments, arena, out_options, &out_options->operands);
+  pd_status *status =
+      pd_flags_parse(table, groups, count, arguments, arena, out_options, &out_options->operands);
+  const pd_words *targets = &out_options->targets;
+  if (targets->count) out_options->target = targets->items[targets->count - 1];
+  return status;
 }
 
 void pd_options_print_help(FILE *stream, unsigned groups) {

@@ -12,17 +12,21 @@ typedef enum pd_flag_group {
   PD_FLAGS_OPS = 1 << 4,
   PD_FLAGS_CHECK = 1 << 5,
   PD_FLAGS_SNAPSHOT = 1 << 6,
+  PD_FLAGS_TOP = 1 << 7,
+  PD_FLAGS_WAITING = 1 << 8,
+  PD_FLAGS_PROFILE = 1 << 9,
 } pd_flag_group;
 
 // Texts are borrowed from the arguments.
 typedef struct pd_ctl_options {
   pd_words operands;
-  const char *target, *path, *out, *job;
-  pd_words feeds, fetches, target_nodes;
-  int64_t connect_timeout_ms, timeout_ms;
+  const char *target;  // the last of `targets`
+  const char *path, *out, *job, *by, *level;
+  pd_words targets, feeds, fetches, target_nodes;
+  int64_t connect_timeout_ms, timeout_ms, seconds_ms, limit, max_events;
   pd_optional_number step_id, graph_count;
   pd_tls_flags tls;
-  bool json, help, clear_devices, markdown, full;
+  bool json, help, clear_devices, markdown, full, once;
 } pd_ctl_options;
 
 // The index of the first argument that is neither a flag nor a flag's value, or `count`.

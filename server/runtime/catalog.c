@@ -11,6 +11,7 @@ typedef struct pd_catalog_entry {
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static pd_list entries;
+static uint64_t last_id;
 
 static void add_size(pd_catalog_facts *facts, const pd_plan *plan) {
   facts->nodes += plan->kernel_count;
@@ -19,7 +20,8 @@ static void add_size(pd_catalog_facts *facts, const pd_plan *plan) {
 
 static void add_locked(pd_plan *plan, const char *kind, const char *name, const char *session) {
   entry *own = pd_arena_alloc(&plan->arena, 1, sizeof *own);
-  pd_catalog_facts facts = {.kind = kind,
+  pd_catalog_facts facts = {.id = ++last_id,
+                            .kind = kind,
                             .name = pd_arena_copy(&plan->arena, pd_bytes_of(name)),
                             .session = pd_arena_copy(&plan->arena, pd_bytes_of(session))};
   if (!own || !facts.name || !facts.session) return;

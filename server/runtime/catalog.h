@@ -11,6 +11,7 @@ void pd_catalog_add(pd_plan *plan, const char *kind, const char *name, const cha
 void pd_catalog_remove(pd_plan *plan);  // for pd_plan_release
 
 typedef struct pd_catalog_facts {
+  uint64_t id;  // never reused
   const char *kind, *name, *session;
   size_t nodes, bytes;  // with its functions, and without its kernels
   uint64_t runs;

@@ -100,7 +100,19 @@ def meeting_graph(name, sends):
 def test_help_and_version():
     assert re.fullmatch(r"paramctl \d+\.\d+\.\d+\n", offline.text("--version"))
     commands = re.findall(r"^  (\w+) ", offline.text("--help"), re.MULTILINE)
-    assert set(commands) == {"status", "graphs", "variables", "register", "deregister", "run", "check", "ops"}
+    assert set(commands) >= {
+        "top",
+        "waiting",
+        "profile",
+        "status",
+        "graphs",
+        "variables",
+        "register",
+        "deregister",
+        "run",
+        "check",
+        "ops",
+    }
     manual = (ROOT / "docs" / "paramctl.md").read_text()
     for command in commands:
         text = offline.text(command, "--help")

@@ -105,8 +105,8 @@ static const unsigned char page_style[] = {
 static const unsigned char page_script[] = {
 #include "page/status.js.inc"
 };
-static const unsigned char page_charts[] = {
-#include "page/charts.js.inc"
+static const unsigned char page_widgets[] = {
+#include "page/widgets.js.inc"
 };
 
 typedef pd_status *page_fn(const pd_http_options *options, pd_bytes query, pd_writer *body);
@@ -157,7 +157,7 @@ static const struct page {
     {"/", "text/html; charset=utf-8", EMBEDDED(page_html)},
     {"/status.css", "text/css; charset=utf-8", EMBEDDED(page_style)},
     {"/status.js", "text/javascript; charset=utf-8", EMBEDDED(page_script)},
-    {"/charts.js", "text/javascript; charset=utf-8", EMBEDDED(page_charts)},
+    {"/widgets.js", "text/javascript; charset=utf-8", EMBEDDED(page_widgets)},
     {"/status.json", "application/json", .serve = serve_json},
     {"/metrics", "text/plain; version=0.0.4; charset=utf-8", .serve = serve_metrics},
     {"/healthz", PLAIN_TEXT, .serve = serve_health},

@@ -120,9 +120,10 @@ static void add_graphs(pd_draft *draft) {
     const pd_catalog_facts *row = (const pd_catalog_facts *)rows.items + i;
     bytes += row->bytes;
     if (i >= shown) continue;
-    pd_draft_append(draft, list,
-                    json_pack("{ss ss ss sI sI}", "kind", row->kind, "name", row->name, "session",
-                              row->session, "nodes", (json_int_t)row->nodes, "runs", (json_int_t)row->runs));
+    pd_draft_append(
+        draft, list,
+        json_pack("{sI ss ss ss sI sI}", "id", (json_int_t)row->id, "kind", row->kind, "name", row->name,
+                  "session", row->session, "nodes", (json_int_t)row->nodes, "runs", (json_int_t)row->runs));
   }
   pd_draft_count(draft, draft->live, "graphs", rows.count);
   pd_draft_count(draft, draft->memory_by_kind, "graphs", bytes);
@@ -265,6 +266,7 @@ pd_status *pd_report_make(const pd_report_sources *sources, size_t limit, json_t
   add_contexts(&draft);
   add_peers(&draft);
   add_snapshots(&draft);
+  pd_draft_list(&draft, "sequences");
   add_memory(&draft, total_bytes);
   json_decref(draft.memory_by_kind);
   pd_arena_clear(&draft.arena);

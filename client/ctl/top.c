@@ -1,0 +1,242 @@
+// The command `top`: what a daemon did between two reports.
+#include <unistd.h>
+
+#include "client/ctl/monitor.h"
+
+enum { DEFAULT_ROWS = 10, DEFAULT_INTERVAL_MS = 1000, WAIT_ROWS = 5 };
+// A resource has a rate only if both reports list it.
+enum { ASKED_ROWS = 2000 };
+#define CLEAR_SCREEN "\033[H\033[2J"
+
+typedef struct interval {
+  json_t *before, *after;
+  double seconds;
+} interval;
+
+static double rate_of(const interval *own, const json_t *before, const json_t *after, const char *key) {
+  return (pd_number_in(after, key) - pd_number_in(before, key)) / own->seconds;
+}
+
+static void set_rates(const interval *own, json_t *row, const json_t *before, const char *const *keys) {
+  for (; *keys; keys++) {
+    json_t *name = json_sprintf("%s_per_second", *keys);
+    json_object_set_new(row, json_string_value(name), json_real(rate_of(own, before, row, *keys)));
+    json_decref(name);
+  }
+}
+
+// ---- Calls ----
+
+static double error_count(const json_t *row) {
+  double total = 0;
+  const char *code;
+  json_t *count;
+  json_object_foreach(json_object_get(row, "errors"), code, count) total += json_number_value(count);
+  return total;
+}
+
+static double added_to_bucket(const json_t *before, const json_t *after, size_t bucket) {
+  return json_number_value(json_array_get(json_object_get(after, "latency"), bucket)) -
+         json_number_value(json_array_get(json_object_get(before, "latency"), bucket));
+}
+
+// Interpolates within the bucket, as Prometheus does.
+static double quantile(const interval *own, const json_t *before, const json_t *after, double fraction) {
+  double rank = fraction * (pd_number_in(after, "calls") - pd_number_in(before, "calls")), lower = 0;
+  size_t bucket;
+  json_t *bound;
+  json_array_foreach(json_object_get(own->after, "latency_bounds_seconds"), bucket, bound) {
+    double count = added_to_bucket(before, after, bucket), upper = json_number_value(bound);
+    if (count >= rank) return lower + (upper - lower) * rank / count;
+    rank -= count;
+    lower = upper;
+  }
+  return lower;
+}
+
+// Those that were called. A daemon lists its methods in one order, and new ones last.
+static json_t *describe_calls(const interval *own) {
+  json_t *rows = json_array(), *after;
+  size_t index;
+  json_array_foreach(json_object_get(own->after, "calls"), index, after) {
+    const json_t *before = json_array_get(json_object_get(own->before, "calls"), index);
+    bool was_called = rate_of(own, before, after, "calls") > 0;
+    if (!was_called && rate_of(own, before, after, "received_bytes") <= 0) continue;
+    json_t *row = json_copy(after);
+    set_rates(own, row, before, (const char *const[]){"calls", "received_bytes", "sent_bytes", NULL});
+    json_object_set_new(row, "errors_per_second",
+                        json_real((error_count(after) - error_count(before)) / own->seconds));
+    if (was_called) {
+      json_object_set_new(row, "median_seconds", json_real(quantile(own, before, after, 0.5)));
+      json_object_set_new(row, "p99_seconds", json_real(quantile(own, before, after, 0.99)));
+    }
+    json_object_del(row, "latency");
+    json_array_append_new(rows, row);
+  }
+  pd_sort_rows(rows, "calls_per_second");
+  return rows;
+}
+
+// ---- Resources ----
+
+static json_t *describe_resources(const interval *own, const char *order, size_t limit) {
+  json_t *by_id = json_object(), *rows = json_array(), *item;
+  char id[32];
+  size_t index;
+  double newest = 0;
+  json_array_foreach(json_object_get(own->before, "resources"), index, item) {
+    snprintf(id, sizeof id, "%.0f", pd_number_in(item, "id"));
+    json_object_set(by_id, id, item);
+    newest = PD_MAX(newest, pd_number_in(item, "id"));
+  }
+  json_array_foreach(json_object_get(own->after, "resources"), index, item) {
+    snprintf(id, sizeof id, "%.0f", pd_number_in(item, "id"));
+    const json_t *before = json_object_get(by_id, id);
+    if (!before && pd_number_in(item, "id") < newest) before = item;
+    json_t *row = json_copy(item);
+    set_rates(own, row, before,
+              (const char *const[]){"reads", "writes", "read_bytes", "written_bytes", NULL});
+    double traffic =
+        pd_number_in(row, "read_bytes_per_second") + pd_number_in(row, "written_bytes_per_second");
+    json_object_set_new(row, "bytes_per_second", json_real(traffic));
+    json_array_append_new(rows, row);
+  }
+  json_decref(by_id);
+  pd_sort_rows(rows, order);
+  while (json_array_size(rows) > limit) json_array_remove(rows, json_array_size(rows) - 1);
+  return rows;
+}
+
+static json_t *describe(const interval *own, const char *order, size_t limit) {
+  const json_t *report = own->after;
+  return json_pack("{sO sf sf sf sO sO so so sO}", "task", json_object_get(report, "task"), "seconds",
+                   own->seconds, "cpu_cores", rate_of(own, own->before, report, "cpu_seconds"),
+                   "runs_per_second", rate_of(own, own->before, report, "runs"), "live",
+                   json_object_get(report, "live"), "memory", json_object_get(report, "memory"), "calls",
+                   describe_calls(own), "resources", describe_resources(own, order, limit), "waits",
+                   json_object_get(report, "waits"));
+}
+
+// ---- Printing ----
+
+static json_t *size_in(const json_t *object, const char *key) {
+  return pd_size_text((uint64_t)pd_number_in(object, key));
+}
+
+static json_t *count_in(const json_t *object, const char *key) {
+  return pd_count_text(pd_number_in(object, key));
+}
+
+static json_t *seconds_in(const json_t *object, const char *key) {
+  return json_object_get(object, key) ? pd_seconds_text(pd_number_in(object, key)) : json_null();
+}
+
+static void print_consuming(const char *label, json_t *value) {
+  fputs(label, stdout);
+  pd_print_value(stdout, value);
+  json_decref(value);
+}
+
+static void print_summary(const json_t *view) {
+  const json_t *live = json_object_get(view, "live"), *memory = json_object_get(view, "memory");
+  pd_print_value(stdout, json_object_get(view, "task"));
+  printf(": %.0f%% CPU, %.0f runs/s, %.0f steps, %.0f waiting, %.0f sessions, %.0f contexts\n",
+         100 * pd_number_in(view, "cpu_cores"), pd_number_in(view, "runs_per_second"),
+         pd_number_in(live, "steps"), pd_number_in(live, "waits"), pd_number_in(live, "sessions"),
+         pd_number_in(live, "contexts"));
+  print_consuming("Memory: ", size_in(memory, "total_bytes"));
+  print_consuming(" of ", size_in(memory, "budget_bytes"));
+  const char *kind;
+  json_t *by_kind = json_object_get(memory, "by_kind"), *bytes;
+  json_object_foreach(by_kind, kind, bytes) {
+    if (!json_integer_value(bytes)) continue;
+    print_consuming(", ", pd_json_text(kind));
+    print_consuming(" ", size_in(by_kind, kind));
+  }
+  putchar('\n');
+}
+
+static void print_section(const char *headings, json_t *rows) {
+  if (json_array_size(rows)) putchar('\n');
+  pd_print_table(json_array_size(rows) ? headings : NULL, rows);
+}
+
+static void print_view(const json_t *view) {
+  print_summary(view);
+  json_t *rows = json_array(), *row;
+  size_t index;
+  json_array_foreach(json_object_get(view, "calls"), index, row) {
+    json_array_append_new(rows,
+                          json_pack("[o o o o o o O]", count_in(row, "calls_per_second"),
+                                    count_in(row, "errors_per_second"), seconds_in(row, "median_seconds"),
+                                    seconds_in(row, "p99_seconds"), size_in(row, "received_bytes_per_second"),
+                                    size_in(row, "sent_bytes_per_second"), json_object_get(row, "method")));
+  }
+  print_section("CALLS/S ERRORS/S MEDIAN P99 IN/S OUT/S METHOD", rows);
+  rows = json_array();
+  json_array_foreach(json_object_get(view, "resources"), index, row) {
+    json_array_append_new(
+        rows,
+        json_pack("[o o o o O O? O]", size_in(row, "bytes_per_second"), count_in(row, "reads_per_second"),
+                  count_in(row, "writes_per_second"), size_in(row, "bytes"), json_object_get(row, "kind"),
+                  json_object_get(row, "shape"), json_object_get(row, "name")));
+  }
+  print_section("TRAFFIC/S READS/S WRITES/S SIZE KIND SHAPE NAME", rows);
+  const json_t *waits = json_object_get(view, "waits");
+  if (!json_array_size(waits)) return;
+  putchar('\n');
+  pd_print_waits(waits, WAIT_ROWS);
+}
+
+// ---- The command ----
+
+// Moves the interval on. One that spans a restart counts from the daemon's start.
+static pd_status *measure(pd_ctl *ctl, interval *own, int64_t asked_rows) {
+  json_decref(own->before);
+  own->before = own->after;
+  own->after = NULL;
+  pd_status *status = pd_ctl_get_report(ctl, asked_rows, &own->after);
+  pd_arena_clear(&ctl->arena);
+  if (!json_equal(json_object_get(own->before, "incarnation"), json_object_get(own->after, "incarnation")))
+    json_object_clear(own->before);
+  own->seconds = pd_number_in(own->after, "uptime_seconds") - pd_number_in(own->before, "uptime_seconds");
+  own->seconds = PD_MAX(own->seconds, 1e-6);
+  return status;
+}
+
+static pd_status *watch(pd_ctl *ctl, pd_ctl *daemon, interval *own) {
+  const pd_ctl_options *options = &ctl->options;
+  bool by_size = options->by && strcmp(options->by, "size") == 0;
+  PD_REQUIRE(by_size || !options->by || strcmp(options->by, "traffic") == 0,
+             "--by must be traffic or size, not '%s'", options->by);
+  bool is_live = isatty(STDOUT_FILENO) && !options->json && !options->once;
+  int64_t limit = options->limit ? options->limit : DEFAULT_ROWS;
+  PD_TRY(measure(daemon, own, PD_MAX(limit, ASKED_ROWS)));
+  pd_ctl_hold_interrupts();
+  do {
+    if (!pd_ctl_sleep(options->seconds_ms ? options->seconds_ms : DEFAULT_INTERVAL_MS) && is_live) break;
+    PD_TRY(measure(daemon, own, PD_MAX(limit, ASKED_ROWS)));
+    json_t *view = describe(own, by_size ? "bytes" : "bytes_per_second", (size_t)limit);
+    if (is_live) fputs(CLEAR_SCREEN, stdout);
+    if (!options->json) print_view(view);
+    json_object_update_new(ctl->result, view);
+  } while (is_live && fflush(stdout) == 0);
+  return NULL;
+}
+
+// The daemon has a pd_ctl of its own, so that its arena can be emptied after each report.
+pd_status *pd_ctl_top(pd_ctl *ctl) {
+  pd_ctl_group group;
+  interval own = {0};
+  pd_status *status = pd_ctl_group_open(ctl, &group);
+  if (!status && group.count > 1)
+    status = pd_invalid("top shows one daemon, and --target names %zu", group.count);
+  if (!status) {
+    status = watch(ctl, group.members, &own);
+    ctl->exit_code = group.members->exit_code;
+  }
+  json_decref(own.before);
+  json_decref(own.after);
+  pd_ctl_group_close(&group);
+  return status;
+}
