@@ -204,6 +204,92 @@ static pd_status *rows(pd_bench_plan *plan) {
   return adagrad_on_rows(plan, false);
 }
 
+// ---- The same step as `rows`, on tables that grow with their keys ----
+
+static pd_status *feed_ids_and_gradient(pd_bench_plan *plan) {
+  int64_t batch = plan->options->batch;
+  PD_TRY(random_feed(plan, "gradient", PD_FLOAT32, PD_DIMS(batch, ROW_WIDTH), 1, 2));
+  PD_TRY(random_feed(plan, "pushed", PD_INT64, PD_DIMS(batch), 0, 0));
+  plan->check = check_weights;
+  return random_feed(plan, "pulled", PD_INT64, PD_DIMS(batch), 0, 0);
+}
+
+// The node can still get attrs.
+static const char *named_table(pd_bench_plan *plan, const char *op) {
+  char name[64];
+  snprintf(name, sizeof name, "paramd-bench/%016" PRIx64, pd_random_id());
+  pd_words_add(&plan->teardown, pd_builder_node(plan->builder, NULL, "DestroyResourceOp", PD_NAMES(name)));
+  const char *table = pd_builder_node(plan->builder, name, op, NULL);
+  pd_builder_attr_string(plan->builder, "shared_name", name);
+  return table;
+}
+
+static pd_status *embedding(pd_bench_plan *plan) {
+  pd_builder *graph = plan->builder;
+  PD_TRY(feed_ids_and_gradient(plan));
+  const char *rate = pd_builder_float(graph, 0.1F), *table = named_table(plan, "HashEmbeddingHandle");
+  pd_words_add(&plan->setup, pd_builder_node(graph, NULL, "HashEmbeddingCreate", PD_NAMES(table)));
+  pd_builder_attr_int(graph, "dim", ROW_WIDTH);
+  pd_builder_attr_string(graph, "initializer", "uniform");
+  pd_builder_attr_float(graph, "init_scale", INITIAL_WEIGHT);
+  pd_builder_attr_string(graph, "optimizer", "adagrad");
+  pd_builder_attr_float(graph, "initial_accumulator", 0.1F);
+  pd_words_add(&plan->targets, pd_builder_node(graph, NULL, "HashEmbeddingApply",
+                                               PD_NAMES(table, "pushed", "gradient", rate)));
+  pd_words_add(&plan->fetches,
+               pd_builder_node(graph, NULL, "HashEmbeddingLookup", PD_NAMES(table, "pulled")));
+  return NULL;
+}
+
+typedef struct lookup_table {
+  const char *handle, *default_row;
+} lookup_table;
+
+static lookup_table mutable_hash_table(pd_bench_plan *plan, float first_element) {
+  pd_builder *graph = plan->builder;
+  float row[ROW_WIDTH];
+  const int64_t width = ROW_WIDTH;
+  for (int i = 0; i < ROW_WIDTH; i++) row[i] = first_element;
+  lookup_table table = {.default_row = pd_builder_constant(
+                            graph, &(pd_value){NULL, PD_FLOAT32, 1, &width, row, sizeof row, false})};
+  table.handle = named_table(plan, "MutableHashTableOfTensorsV2");
+  pd_builder_attr_type(graph, "key_dtype", PD_INT64);
+  pd_builder_attr_type(graph, "value_dtype", PD_FLOAT32);
+  pd_builder_attr_shape(graph, "value_shape", 1, &width);
+  return table;
+}
+
+// Inserts `rows`, or finds if that is NULL.
+static const char *table_op(pd_builder *graph, lookup_table table, const char *keys, const char *rows) {
+  const char *node = pd_builder_node(graph, NULL, rows ? "LookupTableInsertV2" : "LookupTableFindV2",
+                                     PD_NAMES(table.handle, keys, rows ? rows : table.default_row));
+  pd_builder_attr_type(graph, "Tin", PD_INT64);
+  pd_builder_attr_type(graph, "Tout", PD_FLOAT32);
+  return node;
+}
+
+#define FLOAT_OP(op, ...) pd_builder_op(graph, NULL, op, PD_FLOAT32, PD_NAMES(__VA_ARGS__))
+
+static pd_status *hashtable(pd_bench_plan *plan) {
+  pd_builder *graph = plan->builder;
+  PD_TRY(feed_ids_and_gradient(plan));
+  lookup_table weights = mutable_hash_table(plan, INITIAL_WEIGHT), sums = mutable_hash_table(plan, 0.1F);
+  const char *keys = pd_builder_op(graph, "keys", "Unique", PD_INT64, PD_NAMES("pushed"));
+  const char *count = pd_builder_op(graph, NULL, "Size", PD_INT64, PD_NAMES(keys));
+  const char *gradient = FLOAT_OP("UnsortedSegmentSum", "gradient", "keys:1", count);
+  pd_builder_attr_type(graph, "Tindices", PD_INT32);
+  const char *old_sums = table_op(graph, sums, keys, NULL),
+             *old_weights = table_op(graph, weights, keys, NULL);
+  const char *new_sums = FLOAT_OP("AddV2", old_sums, FLOAT_OP("Square", gradient));
+  const char *direction = FLOAT_OP("Mul", gradient, FLOAT_OP("Rsqrt", new_sums));
+  const char *new_weights =
+      FLOAT_OP("Sub", old_weights, FLOAT_OP("Mul", direction, pd_builder_float(graph, 0.1F)));
+  pd_words_add(&plan->targets, table_op(graph, sums, keys, new_sums));
+  pd_words_add(&plan->targets, table_op(graph, weights, keys, new_weights));
+  pd_words_add(&plan->fetches, table_op(graph, weights, "pulled", NULL));
+  return NULL;
+}
+
 static const struct workload {
   const char *name, *about;
   pd_status *(*fill_in)(pd_bench_plan *plan);
@@ -216,6 +302,8 @@ static const struct workload {
     {"many", "the same for 100 variables of 4 KiB", many},
     {"sparse", "push Adagrad gradients for --batch rows of width 64, and pull them", sparse},
     {"rows", "the same, but pull other rows", rows},
+    {"embedding", "as rows, on a hash embedding table; paramd only", embedding},
+    {"hashtable", "as rows, by find, update and insert on two MutableHashTables", hashtable},
 };
 
 pd_status *pd_bench_plan_workload(pd_bench_plan *plan) {

@@ -13,7 +13,7 @@ from harness.native import GrpcClient
 from harness.tasks import BUILD, Daemon, Stock, free_addresses, wait_for
 
 v1 = tf.compat.v1
-WORKLOADS = ["echo", "chain", "bulk", "counter", "dense", "many", "sparse", "rows"]
+WORKLOADS = ["echo", "chain", "bulk", "counter", "dense", "many", "sparse", "rows", "hashtable"]
 QUICK = ["--seconds", "0.1", "--warmup", "0", "--rows", "1000", "--batch", "64"]
 
 
@@ -67,7 +67,9 @@ def user_graph(tmp_path_factory):
 def test_every_workload_runs_and_leaves_nothing_behind(via):
     with Daemon.alone() as daemon, ThreadPoolExecutor(2) as pool:
         flags = ["--via", via, "--connections", 2, "--in-flight", 2]
-        for report in pool.map(lambda name: bench(daemon.address, "--workload", name, *flags), WORKLOADS):
+        for report in pool.map(
+            lambda name: bench(daemon.address, "--workload", name, *flags), [*WORKLOADS, "embedding"]
+        ):
             assert_sound(report)
         client = GrpcClient(daemon.address)
         assert not client.ask("ListGraphs").graphs and not client.ask("ListVariables").variables

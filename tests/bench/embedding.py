@@ -1,0 +1,95 @@
+"""What an embedding table costs the daemon.
+
+    make bench-embedding ARGS="[--seconds S] [--rounds N] [--keys N] [cpu] [growth]"
+
+cpu     CPU time of the server for a call that pushes and pulls 4,096 Zipf ids of width 64, with Adagrad. Each
+        round runs paramd-bench's `embedding` and `rows` on paramd, and `hashtable` on a stock TensorFlow task.
+        All three go through WorkerService; the first two also go over Star. The hash tables start empty.
+growth  Pushes new keys of 16 floats with Adagrad, 4,096 at a time, while a second client reads. Gives the
+        daemon's peak resident memory and the longest call.
+"""
+
+import argparse
+import json
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+import paramd
+from harness.tasks import BUILD, Daemon, Stock
+
+BATCH = 4096
+
+
+def cpu_per_call(task, workload, via, seconds):
+    flags = {"target": task.address, "pid": task.process.pid, "workload": workload, "via": via, "ids": "zipf"}
+    flags |= {"seconds": seconds, "in-flight": 1}
+    command = [BUILD / "bin/paramd-bench", "--json", *(f"--{name}={value}" for name, value in flags.items())]
+    return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["cpu_us_per_call"]
+
+
+def cpu(args):
+    with Daemon.alone() as daemon, Stock.alone() as stock:
+        runs = [(daemon, workload, via) for via in ("worker", "star") for workload in ("embedding", "rows")]
+        runs.append((stock, "hashtable", "worker"))
+        costs = np.array([[cpu_per_call(*run, args.seconds) for run in runs] for _ in range(args.rounds)]).T
+    for (task, workload, via), cost in zip(runs, costs):
+        print(f"{'stock' if task is stock else 'paramd':7}{workload:10} via {via:7}{np.median(cost):7.0f} us")
+    print(
+        f"embedding / rows: {np.median(costs[0] / costs[1]):.2f} via worker, {np.median(costs[2] / costs[3]):.2f} via star"
+    )
+    print(
+        f"stock hashtable / embedding: {np.median(costs[4] / costs[0]):.1f} via worker, {np.median(costs[4] / costs[2]):.1f} via star"
+    )
+
+
+def milliseconds_of(call, *arguments, **options):
+    start = time.perf_counter()
+    call(*arguments, **options)
+    return (time.perf_counter() - start) * 1e3
+
+
+def growth(args):
+    def keys_from(start):
+        return np.arange(start, min(start + BATCH, args.keys)) * 0x5851F42D4C957F2D
+
+    def write(table):
+        gradients = np.ones((BATCH, 16), np.float32)
+        batches = map(keys_from, range(0, args.keys, BATCH))
+        return [milliseconds_of(table.push, keys, gradients[: len(keys)]) for keys in batches]
+
+    with Daemon.alone() as daemon, ThreadPoolExecutor(1) as thread:
+        writer, reader = (
+            paramd.EmbeddingTable(daemon.address, "growing", 16, optimizer=paramd.Adagrad()) for _ in range(2)
+        )
+        start, writing, reads = time.monotonic(), thread.submit(write, writer), []
+        while not writing.done():
+            reads.append(milliseconds_of(reader.pull, keys_from(0)[:256], training=False))
+            time.sleep(0.001)
+        writes, seconds, peak = writing.result(), time.monotonic() - start, daemon.memory_mb("VmHWM")
+        assert writer.stats().rows == args.keys
+    print(
+        f"{args.keys} keys in {seconds:.1f} s; peak memory {peak:.0f} MiB, {peak * 2**20 / (args.keys * 128):.3f} times the rows and state"
+    )
+    for name, times in (("push", writes), ("read", reads)):
+        print(
+            f"{name}: {len(times)} calls, p50 {np.median(times):.2f} ms, p99 {np.percentile(times, 99):.2f} ms, longest {max(times):.1f} ms"
+        )
+
+
+def main():
+    parts = {"cpu": cpu, "growth": growth}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(parts))
+    parser.add_argument("--seconds", type=float, default=2)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--keys", type=int, default=20_000_000)
+    args = parser.parse_args()
+    for part in args.parts:
+        parts[part](args)
+
+
+if __name__ == "__main__":
+    main()
