@@ -37,12 +37,9 @@ def cpu(args):
         costs = np.array([[cpu_per_call(*run, args.seconds) for run in runs] for _ in range(args.rounds)]).T
     for (task, workload, via), cost in zip(runs, costs):
         print(f"{'stock' if task is stock else 'paramd':7}{workload:10} via {via:7}{np.median(cost):7.0f} us")
-    print(
-        f"embedding / rows: {np.median(costs[0] / costs[1]):.2f} via worker, {np.median(costs[2] / costs[3]):.2f} via star"
-    )
-    print(
-        f"stock hashtable / embedding: {np.median(costs[4] / costs[0]):.1f} via worker, {np.median(costs[4] / costs[2]):.1f} via star"
-    )
+    for via, embedding, rows in (("worker", costs[0], costs[1]), ("star", costs[2], costs[3])):
+        to_rows, from_stock = np.median(embedding / rows), np.median(costs[4] / embedding)
+        print(f"via {via}: embedding / rows = {to_rows:.2f}, stock hashtable / embedding = {from_stock:.1f}")
 
 
 def milliseconds_of(call, *arguments, **options):
@@ -70,13 +67,11 @@ def growth(args):
             time.sleep(0.001)
         writes, seconds, peak = writing.result(), time.monotonic() - start, daemon.memory_mb("VmHWM")
         assert writer.stats().rows == args.keys
-    print(
-        f"{args.keys} keys in {seconds:.1f} s; peak memory {peak:.0f} MiB, {peak * 2**20 / (args.keys * 128):.3f} times the rows and state"
-    )
+    overhead = peak * 2**20 / (args.keys * 2 * 16 * 4)
+    print(f"{args.keys} keys in {seconds:.1f} s; peak memory {peak:.0f} MiB, {overhead:.3f} times the rows and state")
     for name, times in (("push", writes), ("read", reads)):
-        print(
-            f"{name}: {len(times)} calls, p50 {np.median(times):.2f} ms, p99 {np.percentile(times, 99):.2f} ms, longest {max(times):.1f} ms"
-        )
+        median, high, longest = np.percentile(times, [50, 99, 100])
+        print(f"{name}: {len(times)} calls, p50 {median:.2f} ms, p99 {high:.2f} ms, longest {longest:.1f} ms")
 
 
 def main():
