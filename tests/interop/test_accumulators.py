@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from harness.differential import SHAPES, Op
 from harness.sequences import Call, Resource, compare
+from harness.tasks import wait_for
 
 FORMS = {
     "ConditionalAccumulator": (
@@ -104,3 +105,15 @@ def test_summing_leaves_a_shared_gradient_alone(worker):
     for _ in range(3):
         worker.run(handle)
     assert taker.values() == [[1.0, 2.0]]
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_a_cancelled_take_leaves_the_gradients(form, worker):
+    apply, take, _, count = FORMS[form]
+    accumulator = Resource(worker, form, dtype=tf.float32, shape=[])
+    cancelled = accumulator.start(Call(apply, LATE, 1.0), Call(take, 9, dtype=tf.float32))
+    wait_for(lambda: accumulator.run(Call(count)) == [1], "the first gradient")
+    patient = accumulator.start(Call(take, 2, dtype=tf.float32))
+    cancelled.future.cancel()
+    accumulator.run(Call(apply, LATE, 5.0))
+    assert patient.values() == [3.0]

@@ -169,3 +169,22 @@ def test_closing_can_cancel_enqueues(worker):
     wait_for_size(queue, 1)
     queue.run(CLOSE_NOW)
     assert (giver.outcome(), queue.run(take_up_to(5))) == ("CANCELLED", [[1]])
+
+
+def test_a_cancelled_enqueue_adds_no_more(worker):
+    queue = Resource(worker, "FIFOQueueV2", capacity=1, **INTS)
+    giver = queue.start(put_many([1, 2]))
+    wait_for_size(queue, 1)
+    giver.future.cancel()
+    queue.run(CLOSE)  # waits behind the enqueue, for as long as that is there
+    assert queue.run(take_up_to(5)) == [[1]]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_closing_wakes_every_waiter(kind, worker):
+    queue = Resource(worker, kind, **INTS)
+    queue.run(put(1))
+    takers = [queue.start(take_many(2)) for _ in range(20)]
+    wait_for_size(queue, 0)
+    queue.run(CLOSE)
+    assert {taker.outcome() for taker in takers} == {"OUT_OF_RANGE"}
