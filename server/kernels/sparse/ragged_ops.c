@@ -197,6 +197,7 @@ static pd_status *output_defaults(pd_context *context, pd_dims dims, pd_dims ite
 }
 
 // `place` counts in the axes of `dense` down to this level's.
+// NOLINTNEXTLINE(misc-no-recursion): one call for each axis, so at most PD_MAX_RANK deep
 static void place_row(const ragged *own, pd_tensor *dense, int depth, int64_t row, int64_t place) {
   const int64_t *splits = own->levels[depth].splits;
   int64_t width = dense->sizes[depth + 1], count = PD_MIN(width, splits[row + 1] - splits[row]);
