@@ -18,8 +18,9 @@ endif
 LANGUAGE := -std=c11 -D_GNU_SOURCE -fwrapv -fno-math-errno -fno-trapping-math -I. -isystem build/generated
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Werror
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(MODE_FLAGS_$(MODE)) $(FILE_FLAGS) -pthread -fPIC -fvisibility=hidden -MD -MP $(CFLAGS)
-LIBRARIES := -lgrpc -lgpr -lprotobuf-c -levent_core -levent_pthreads -ljansson -lxxhash -lssl -lcrypto -lm
-LINK = $(CC) $(MODE_FLAGS_$(MODE)) -pthread -Wl,--as-needed $(LDFLAGS)
+GRPC := -lgrpc -lgpr
+LIBRARIES = $(GRPC) -lprotobuf-c -levent_core -levent_pthreads -ljansson -lxxhash -lssl -lcrypto -lm
+LINK = $(CC) $(MODE_FLAGS_$(MODE)) -pthread -fuse-ld=gold -Wl,--as-needed $(LDFLAGS)
 
 PROTOS := $(shell find proto -name '*.proto')
 GENERATED := $(PROTOS:proto/%.proto=build/generated/%.pb-c.c)
@@ -66,6 +67,12 @@ $(BUILD)/obj/server/kernels/%.o: FILE_FLAGS := $(VECTORISE)
 $(BUILD)/obj/server/kernels/simd/avx2.o: FILE_FLAGS := $(VECTORISE) -mavx2 -mfma -ffp-contract=fast
 
 $(BUILD)/bin/paramd: $(call objects_of,server/main.c) $(SERVER_OBJECTS) $(COMMON_OBJECTS)
+# Calls between gRPC's shared libraries, and their thread-local variables, make a small call a tenth dearer.
+GRPC_AND_ITS_PARTS = $(filter -lgrpc -lgpr -lupb -lre2 -laddress_sorting -labsl_%,$(sort $(shell pkg-config --static --libs grpc)))
+STATIC_GRPC = -Wl,-Bstatic,--start-group $(GRPC_AND_ITS_PARTS) -Wl,--end-group,-Bdynamic,--gc-sections -lcares -lz -l:libstdc++.so.6
+ifeq ($(MODE),opt)
+$(BUILD)/bin/paramd $(BUILD)/bin/floor: GRPC = $(STATIC_GRPC)
+endif
 $(BUILD)/bin/unit-tests: $(UNIT_OBJECTS) $(SERVER_OBJECTS) $(COMMON_OBJECTS)
 $(BUILD)/bin/unit-tests: LIBRARIES += $$(pkg-config --libs check)
 

@@ -30,10 +30,17 @@ static void log_for_grpc(gpr_log_func_args *entry) {
   }
 }
 
+// Debian builds Abseil with its debugging aid on, which records the order of all of gRPC's locks. This is
+// absl::SetMutexDeadlockDetectionMode there, and NULL with any other build.
+extern void pd_absl_set_deadlock_detection(int mode) __asm__(
+    "_ZN4absl7debian329SetMutexDeadlockDetectionModeENS0_15OnDeadlockCycleE") __attribute__((weak));
+enum { IGNORE_DEADLOCKS = 0 };
+
 pd_status *pd_rpc_new(int threads, pd_rpc **out_rpc) {
   pd_rpc *rpc = pd_calloc(1, sizeof *rpc + (size_t)threads * sizeof(pd_rpc_thread));
   if (!rpc) return pd_out_of_memory();
   gpr_set_log_function(log_for_grpc);
+  if (pd_absl_set_deadlock_detection) pd_absl_set_deadlock_detection(IGNORE_DEADLOCKS);
   grpc_init();
   while (rpc->thread_count < threads) {
     pd_rpc_thread *thread = &rpc->threads[rpc->thread_count++];
