@@ -16,7 +16,7 @@ import tensorflow as tf
 
 from harness.graphs import as_array, dtype_of
 from harness.native import GrpcClient
-from harness.snapshots import Durable, Ops, folders, refusal
+from harness.snapshots import Durable, Ops, crash_rounds, folders, refusal
 from harness.tasks import BUILD, free_addresses, task_flags, wait_for
 
 FIXTURE = Path(__file__).parent / "fixtures" / "snapshot_format1"
@@ -276,3 +276,22 @@ def test_an_older_snapshot_can_be_taken_over(tmp_path):
             assert task.read("v")[0] == expected
             task.assign(v=[5.0])
     assert "--restore-from is not used" in task.log() and contents(tmp_path / "old") == before
+
+
+def test_killing_it_loses_no_completed_snapshot(tmp_path):
+    crash_rounds(tmp_path, 5)
+
+
+def test_format_1_still_loads(tmp_path):
+    shutil.copytree(FIXTURE, tmp_path / "snapshot-00000002")
+    with Durable(tmp_path) as task:
+        assert task.read("weights").tolist() == [[1, 2], [3, 4]] and task.read("words", tf.string).tolist() == [
+            b"a",
+            b"",
+        ]
+        g, _, reads = lookup_tables()
+        assert [found.tolist() for found in task.run(g, reads)] == LOOKED_UP
+        (graph,) = task.client.ask("ListGraphs").graphs
+        assert task.client.run(graph.handle, {"x": 2.0}) == {"y:0": 4}
+        assert task.table_rows("e") == {1: [-1, -1, 4, 4], 2: [0, 0, 0, 0]}
+        assert task.table_stats("e") == {"rows": 2, "candidates": 1, "step": 1}
