@@ -8,6 +8,7 @@
 typedef struct pd_bench_call {
   const pd_value *feeds;
   size_t feed_count;
+  int64_t step_id;  // for WorkerService; 0: any
   void (*on_fetch)(struct pd_bench_call *call, const pd_value *fetch);
   void (*done)(struct pd_bench_call *call, pd_status *status);  // owns `status`
   int64_t answered;  // the driver's: when the reply was whole, which is before any clean-up

@@ -188,7 +188,7 @@ pd_status *pd_bench_run_load(pd_bench_targets *targets, const volatile sig_atomi
   own.measure_from = own.begin + (int64_t)(options->warmup_seconds * PD_SECOND);
   own.end = own.measure_from + options->duration_ms * PD_MILLISECOND;
   for (size_t i = 0; i < count; i++, feeds += feed_count) {
-    slots[i] = (slot){.call = {feeds, feed_count, on_fetch, on_done, 0},
+    slots[i] = (slot){.call = {feeds, feed_count, .on_fetch = on_fetch, .done = on_done},
                       .load = &own,
                       .link = &targets->links[i % targets->link_count],
                       .random = (uint64_t)i << 40,

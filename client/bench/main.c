@@ -2,6 +2,7 @@
 // speed.
 #include <stdlib.h>
 
+#include "client/bench/allreduce.h"
 #include "client/bench/report.h"
 #include "client/ctl/output.h"
 #include "common/base/alloc.h"
@@ -16,6 +17,13 @@ static void on_signal(PD_UNUSED int number) {
   interrupted = true;
 }
 
+// The first signal ends the load and cleans up, and a second ends the program.
+static void catch_signals(void) {
+  struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND | SA_RESTART};
+  sigaction(SIGINT, &action, NULL);
+  sigaction(SIGTERM, &action, NULL);
+}
+
 static void print_help(void) {
   puts(
       "Usage: paramd-bench [FLAG...]\n\nPuts a load on paramd or on a stock TensorFlow task, and checks "
@@ -23,6 +31,8 @@ static void print_help(void) {
   pd_bench_options_print_help(stdout);
   puts("\nWorkloads:");
   pd_bench_print_workloads(stdout);
+  puts("  " PD_BENCH_ALLREDUCE
+       " sum a tensor of each of --sizes over all targets, which share a --collective-leader");
   puts("\nIt exits with 0 if every call succeeded, with 1 if not, and with 2 for a bad command line.");
 }
 
@@ -38,10 +48,6 @@ static pd_status *find_driver(const char *name, const pd_bench_driver **out_driv
 // `*out_reported` says whether the load ran.
 static pd_status *measure(const pd_bench_plan *plan, const pd_bench_driver *driver, bool *out_reported) {
   static pd_bench_totals totals;
-  // The first signal ends the load and cleans up, and a second ends the program.
-  struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND | SA_RESTART};
-  sigaction(SIGINT, &action, NULL);
-  sigaction(SIGTERM, &action, NULL);
   pd_bench_targets targets;
   pd_status *status = pd_bench_targets_open(plan, driver, &targets);
   if (!status) status = pd_bench_run_load(&targets, &interrupted, &totals);
@@ -84,10 +90,14 @@ int main(int argc, char **argv) {
   if (!status && options.version) puts("paramd-bench " PD_VERSION);
   if (!status && !options.help && !options.version) {
     status = find_driver(options.via, &driver);
-    if (!status) status = pd_bench_plan_make(&options, &plan);
+    bool is_allreduce = strcmp(options.workload, PD_BENCH_ALLREDUCE) == 0;
+    if (!status)
+      status = is_allreduce ? pd_bench_allreduce_check(&options) : pd_bench_plan_make(&options, &plan);
     if (!status) {
       failure = EXIT_FAILURE;
-      status = measure(&plan, driver, &reported);
+      catch_signals();
+      status = is_allreduce ? pd_bench_allreduce(&options, driver, &interrupted)
+                            : measure(&plan, driver, &reported);
     }
   }
   if (status) print_error(status, options.json && !reported);

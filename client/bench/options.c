@@ -26,7 +26,9 @@ static const pd_flag table[] = {
     {"rows", "N", PD_FLAG_COUNT, FIELD(rows), "ids are below this (default: 1000000)"},
     {"batch", "N", PD_FLAG_COUNT, FIELD(batch),
      "ids in a call, and any size that a feed leaves open (default: 4096)"},
-    {"scale", "N", PD_FLAG_COUNT, FIELD(scale), "make chain, many, dense and bulk N times as large"},
+    {"scale", "N", PD_FLAG_COUNT, FIELD(scale),
+     "make chain, many, dense and bulk N times as large, or put N all-reduces in a step"},
+    {"sizes", "SIZE,...", PD_FLAG_TEXT, FIELD(sizes), "of allreduce's tensor (default: 4,4K,64K,1M,16M)"},
     {"graph", "FILE", PD_FLAG_TEXT, FIELD(graph), "run this GraphDef, binary or text, instead of a workload"},
     {"feed", "NAME[=VALUE]", PD_FLAG_LIST, FIELD(feeds),
      "its feed: a literal, a .npy file, or else random; repeatable"},
@@ -91,6 +93,8 @@ pd_status *pd_bench_options_parse(int count, char *const *arguments, pd_arena *a
              "--feed, --fetch, --target-node and --init need --graph");
   PD_REQUIRE(options->scale <= MAX_SCALE, "--scale can be at most %d", MAX_SCALE);
   if (!options->workload) options->workload = options->graph ? "graph" : "echo";
+  PD_REQUIRE(!options->sizes || strcmp(options->workload, "allreduce") == 0,
+             "--sizes needs --workload allreduce");
   if (!options->in_flight) options->in_flight = options->rate > 0 ? IN_FLIGHT_AT_A_RATE : 1;
   if (options->warmup_seconds < 0) options->warmup_seconds = PD_MIN((double)options->duration_ms / 5000, 1);
   PD_REQUIRE(options->connections * options->in_flight <= MAX_CALLS_IN_FLIGHT,

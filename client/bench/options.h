@@ -13,7 +13,7 @@ typedef struct pd_bench_options {
   double warmup_seconds;
   int64_t pid;  // 0: none
 
-  const char *ids;
+  const char *ids, *sizes;
   double zipf_exponent;
   int64_t rows, batch, scale;
 

@@ -167,6 +167,7 @@ static pd_status *register_graph(graph *own, const pd_subgraph_spec *spec) {
   Tensorflow__RegisterGraphRequest request = TENSORFLOW__REGISTER_GRAPH_REQUEST__INIT;
   request.session_handle = own->connection->session;
   request.create_worker_session_called = true;
+  request.collective_graph_key = spec->collective_key;
   pd_signature signature;
   PD_TRY(pd_bench_partition(spec, own->connection->device, &own->arena, &request.graph_def, &signature));
   Tensorflow__RegisterGraphResponse *reply;
@@ -286,7 +287,9 @@ static pd_status *start(void *context, pd_bench_call *call) {
   run *own = pd_malloc(sizeof *own);
   if (!own) return pd_out_of_memory();
   // TensorFlow keeps the top bits of a step id for itself.
-  *own = (run){.connection = link, .call = call, .step_id = pd_random_id() >> 9};
+  *own = (run){.connection = link,
+               .call = call,
+               .step_id = call->step_id ? (uint64_t)call->step_id : pd_random_id() >> 9};
   pd_writer request = {0};
   pd_write_raw(&request, (pd_bytes){registered->request.bytes, registered->request.size});
   pd_write_number_field(&request, STEP_ID, own->step_id);

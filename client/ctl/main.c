@@ -30,6 +30,8 @@ static const command commands[] = {
      "List what is waiting, the oldest first", SEVERAL_TARGETS},
     {"profile", "", 0, 0, PD_FLAGS_DAEMON | PD_FLAGS_PROFILE, pd_ctl_profile,
      "Record for a while, print the costliest ops and write a trace", SEVERAL_TARGETS},
+    {"sequences", "", 0, 0, PD_FLAGS_DAEMON, pd_ctl_sequences,
+     "List the step sequences of collective groups, and name their leader", ""},
     {"register", " GRAPH", 1, 1, PD_FLAGS_DAEMON | PD_FLAGS_GRAPH | PD_FLAGS_REGISTER, pd_ctl_register,
      "Register a graph file and print its handle", "GRAPH is a GraphDef, binary or text.\n"},
     {"deregister", " HANDLE", 1, 1, PD_FLAGS_DAEMON, pd_ctl_deregister, "Remove a registered graph", ""},

@@ -206,6 +206,10 @@ pd_status *pd_subgraph_open(pd_client *client, const char *handle, pd_subgraph *
 
 const char *pd_subgraph_handle(const pd_subgraph *subgraph);
 
+// For a graph with a collective key, and a caller that joins a group which may be under way: its next run on
+// that key ends the sequence unless that has just begun, so that all members get PD_ABORTED.
+void pd_request_new_sequence(pd_subgraph *subgraph);
+
 // Removes the graph from the daemon, for all of its users.
 pd_status *pd_deregister(pd_subgraph *subgraph);
 

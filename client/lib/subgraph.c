@@ -82,6 +82,10 @@ const char *pd_subgraph_handle(const pd_subgraph *subgraph) {
   return subgraph->handle;
 }
 
+void pd_request_new_sequence(pd_subgraph *subgraph) {
+  if (subgraph->mark) subgraph->mark->previous_step_id = PD_STEP_IN_DOUBT;
+}
+
 pd_status *pd_deregister(pd_subgraph *subgraph) {
   Paramd__V1__DeregisterGraphRequest request = PARAMD__V1__DEREGISTER_GRAPH_REQUEST__INIT;
   request.handle = subgraph->handle;
