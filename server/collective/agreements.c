@@ -153,6 +153,8 @@ static pd_status *complete_instance(pd_collectives *collectives, const void *mes
     pd_answer_held(collectives, question, pd_out_of_memory());
     return NULL;
   }
+  pd_list_question(question, "CompleteInstance", request->device, request->step_id, "group %d, instance %d",
+                   request->group_key, request->instance_key);
   caller->question = question;
   pd_list_append(&own->waiters, &caller->link);
   if (own->missing) return NULL;

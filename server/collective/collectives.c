@@ -1,5 +1,7 @@
 // The lock with its deferred work, the tick, and calls from other tasks.
 #include <event2/event.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <unistd.h>
 
 #include "common/base/alloc.h"
@@ -71,6 +73,7 @@ static void deliver_answer(pd_task *task) {
 }
 
 void pd_answer(pd_collectives *collectives, pd_question *question, pd_status *status) {
+  pd_waiting_end(&question->waiting);
   question->status = status;
   pd_defer(collectives, &question->task, deliver_answer);
 }
@@ -82,6 +85,19 @@ pd_status *pd_hold_question(pd_collectives *collectives) {
   }
   collectives->held_questions++;
   return NULL;
+}
+
+void pd_list_question(pd_question *question, const char *method, const char *asker, int64_t step_id,
+                      const char *key_format, ...) {
+  va_list arguments;
+  va_start(arguments, key_format);
+  vsnprintf(question->wait_key, sizeof question->wait_key, key_format, arguments);
+  va_end(arguments);
+  snprintf(question->asker, sizeof question->asker, "%s", asker);
+  pd_waiting_begin(&question->waiting, &(pd_wait_facts){.kind = method,
+                                                        .key = pd_bytes_of(question->wait_key),
+                                                        .peer = pd_bytes_of(question->asker),
+                                                        .step_id = step_id});
 }
 
 void pd_answer_held(pd_collectives *collectives, pd_question *question, pd_status *status) {
@@ -127,7 +143,8 @@ pd_status *pd_collectives_new(const pd_collectives_spec *spec, pd_collectives **
   int leader_index = spec->leader ? spec->leader->index : runtime->task;
   bool leads = strcmp(leader_job, runtime->job) == 0 && leader_index == runtime->task;
   *collectives =
-      (pd_collectives){.runtime = runtime,
+      (pd_collectives){.mesh_meter = pd_call_meter_of("Star/Collective"),
+                       .runtime = runtime,
                        .rpc = spec->rpc,
                        .tls = spec->tls,
                        .leader = leads ? NULL : spec->leader,

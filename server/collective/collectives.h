@@ -9,6 +9,7 @@
 #include "common/star/connection.h"
 #include "server/collective/sequence.h"
 #include "server/runtime/runtime.h"
+#include "server/trace/waiting.h"
 
 typedef struct pd_collectives pd_collectives;
 
@@ -45,6 +46,8 @@ typedef struct pd_question {
   pd_status *status;
   pd_writer reply;
   pd_task task;
+  pd_waiting waiting;
+  char wait_key[128], asker[128];
 } pd_question;
 
 typedef struct pd_collective_method {
@@ -80,6 +83,8 @@ typedef struct pd_turn {
   int64_t deadline;
   pd_status *refusal;
   pd_task task;
+  pd_waiting waiting;
+  char wait_key[32];
 } pd_turn;
 
 // Turns on one key get their ids in the order of these calls.

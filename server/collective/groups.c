@@ -324,6 +324,8 @@ static pd_status *complete_group(pd_collectives *collectives, const void *messag
                      .device = device,
                      .graph_key = request->graph_key,
                      .deadline = patience ? pd_now() + patience : INT64_MAX};
+  pd_list_question(question, "CompleteGroup", device, 0, "group %d of %d", request->group_key,
+                   request->group_size);
   pd_list_append(&own->waiters, &caller->link);
   note_conflicts(collectives, own, request);
   if (is_complete(own)) answer_all(collectives, own);

@@ -16,6 +16,7 @@
 #include "common/rpc/client.h"
 #include "server/collective/collectives.h"
 #include "server/collective/share.h"
+#include "server/trace/calls.h"
 
 #define PD_COLLECTIVE_TICK (50 * PD_MILLISECOND)
 
@@ -55,7 +56,8 @@ struct pd_collectives {
   char *task_name, *leader_name;
   int64_t step_timeout;
   int star_port;
-  pd_loop *loop;  // for the tick, and the connections that this task opens
+  pd_call_meter *mesh_meter;  // for the bytes of Star's messages between members
+  pd_loop *loop;              // for the tick, and the connections that this task opens
   struct event *tick;
 
   atomic_int busy;  // what freeing waits for: shares, calls, dialling and links
@@ -93,6 +95,10 @@ void pd_answer(pd_collectives *collectives, pd_question *question, pd_status *st
 // Counts a question that is to wait, unless too many do. pd_answer_held ends the wait.
 PD_MUST_USE pd_status *pd_hold_question(pd_collectives *collectives);
 void pd_answer_held(pd_collectives *collectives, pd_question *question, pd_status *status);
+
+// Lists a question among the waits, until it is answered. `method` is a string literal.
+void pd_list_question(pd_question *question, const char *method, const char *asker, int64_t step_id,
+                      const char *key_format, ...) PD_PRINTF(5, 6);
 
 // Why the question need wait no longer, as a new reference; or NULL.
 pd_status *pd_question_is_over(pd_collectives *collectives, const pd_question *question);

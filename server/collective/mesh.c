@@ -101,6 +101,7 @@ static void flush(pd_task *task) {
     pd_writer frames = link->peer->unsent;
     link->peer->unsent = (pd_writer){0};
     pd_collectives_unlock(collectives);
+    pd_call_meter_move(collectives->mesh_meter, 0, pd_writer_size(&frames));
     pthread_mutex_lock(&link->mutex);
     if (link->connection) pd_star_send(link->connection, 0, &frames, false);
     pthread_mutex_unlock(&link->mutex);

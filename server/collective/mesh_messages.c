@@ -188,6 +188,7 @@ pd_status *pd_peer_link_frame(pd_peer_link *link, const pd_star_header *header, 
   pd_mesh_head head;
   PD_REQUIRE(meta.size >= sizeof head, "a member has sent a message of only %zu bytes", meta.size);
   memcpy(&head, meta.data, sizeof head);
+  pd_call_meter_move(link->collectives->mesh_meter, meta.size + header->payload_size, 0);
   pd_collectives_lock(link->collectives);
   pd_status *status = on_message(link, &head, (pd_bytes){meta.data + sizeof head, meta.size - sizeof head},
                                  header->payload_size, out_payload);

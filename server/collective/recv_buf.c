@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "common/wire/message.h"
 #include "server/collective/transfer.h"
+#include "server/trace/transfers.h"
 #include "tensorflow/collective.pb-c.h"
 
 // RecvBufResponse.transport_options is an Any, whose value has the bytes in a repeated field.
@@ -18,6 +19,7 @@ enum { TRANSPORT_OPTIONS = 4, TYPE_URL = 1, VALUE = 2, TENSOR_CONTENT = 1 };
 typedef struct pull {
   pd_want *want;
   const pd_member *from;  // in the share's roster
+  int64_t start;
 } pull;
 
 static pd_status *read_content(pd_reader reply, const pd_want *want) {
@@ -36,10 +38,23 @@ static pd_status *read_content(pd_reader reply, const pd_want *want) {
   return NULL;
 }
 
+static void report_transfer(const pull *own) {
+  const pd_share *share = own->want->share;
+  pd_transfer_report(&(pd_transfer){.method = "RecvBuf",
+                                    .name = pd_bytes_of(share->signature.text),
+                                    .from = pd_bytes_of(own->from->device),
+                                    .to = pd_bytes_of(share->device),
+                                    .step_id = share->key.step_id,
+                                    .start = own->start,
+                                    .end = pd_now(),
+                                    .bytes = own->want->size});
+}
+
 static void on_pulled(void *context, pd_status *status, pd_reader reply) {
   pull own = *(pull *)context;
   pd_free(context);
   if (!status) status = read_content(reply, own.want);
+  if (!status && pd_transfers_are_watched()) report_transfer(&own);
   pd_collectives *collectives = own.want->share->collectives;
   pd_collectives_lock(collectives);
   pd_want_filled(own.want, pd_status_prefix(status, "receiving from %s", own.from->task));
@@ -70,7 +85,7 @@ static pd_status *send_pull(pull *own) {
 
 void pd_pull(pd_want *want, int from) {
   pull *own = pd_malloc(sizeof *own);
-  if (own) *own = (pull){want, &want->share->roster->members[from]};
+  if (own) *own = (pull){want, &want->share->roster->members[from], pd_now()};
   pd_status *status = own ? send_pull(own) : pd_out_of_memory();
   if (!status) return;
   pd_free(own);
@@ -171,6 +186,8 @@ static pd_status *recv_buf(pd_collectives *collectives, const void *message, pd_
   *own = (held_pull){.want = {.slot = slot, .size = (size_t)request->num_bytes, .settle = answer},
                      .question = question,
                      .instance = instance};
+  pd_list_question(question, "RecvBuf", request->dst_device, request->step_id, "%s",
+                   request->buf_rendezvous_key);
   pd_list_append(&collectives->held_pulls, &own->link);
   pd_instance_want(instance, &own->want);
   return NULL;

@@ -1,5 +1,6 @@
 // Connects the state machines of sequence.h to the leader's calls, the clock and the runs.
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 #include "common/base/alloc.h"
@@ -244,6 +245,7 @@ static pd_turn *turn_of(pd_claim *claim) {
 
 static void begin_turn(pd_task *task) {
   pd_turn *turn = PD_CONTAINER_OF(task, pd_turn, task);
+  pd_waiting_end(&turn->waiting);
   turn->begin(turn, turn->refusal);
 }
 
@@ -256,6 +258,7 @@ static void refuse_turn(pd_collectives *collectives, pd_turn *turn, pd_status *r
 // An id that was granted and cannot be run is a failed step.
 static void fail_before_running(pd_task *task) {
   pd_turn *turn = PD_CONTAINER_OF(task, pd_turn, task);
+  pd_waiting_end(&turn->waiting);
   turn->begin(turn, pd_turn_end(turn->sequence->collectives, turn, turn->refusal));
 }
 
@@ -309,6 +312,15 @@ static void interrupt(pd_sequence_member *member, pd_claim *claim, pd_status *re
 
 static const pd_member_hooks member_hooks = {decide, interrupt, ask};
 
+static void list_as_waiting(const pd_collectives *collectives, pd_turn *turn) {
+  snprintf(turn->wait_key, sizeof turn->wait_key, "key %" PRId64, turn->key);
+  pd_waiting_begin(&turn->waiting,
+                   &(pd_wait_facts){.kind = "step sequence",
+                                    .key = pd_bytes_of(turn->wait_key),
+                                    .peer = pd_bytes_of(collectives->leader_name),
+                                    .address = collectives->leader ? collectives->leader->address : NULL});
+}
+
 void pd_turn_take(pd_collectives *collectives, pd_turn *turn) {
   turn->claim.previous = turn->previous_step_id;
   turn->deadline = pd_now() + collectives->step_timeout;
@@ -325,6 +337,7 @@ void pd_turn_take(pd_collectives *collectives, pd_turn *turn) {
       ask(&own->member);
     }
     pd_member_claim(&own->member, &turn->claim);
+    if (!turn->step && !turn->refusal) list_as_waiting(collectives, turn);
   }
   pd_collectives_unlock(collectives);
 }

@@ -4,6 +4,7 @@
 #include "common/base/alloc.h"
 #include "server/collective/mesh.h"
 #include "server/collective/transfer.h"
+#include "server/runtime/executor.h"
 
 // How long before a time-out the other members are asked whether they are there.
 #define PROBE_LEAD (2 * PD_SECOND)
@@ -44,6 +45,7 @@ static void finish(pd_task *task) {
   pd_status *status = share->status;
   pd_cancel_remove(&context->step->cancel, &share->on_cancel);
   if (!status) context->outputs[0] = pd_tensor_retain(share->output);
+  pd_waiting_end(pd_context_waiting(context));
   pd_share_release(share);
   pd_context_finish(context, status);
 }
@@ -199,9 +201,38 @@ static bool watch(pd_share *share, int64_t now) {
   return now < share->deadline;
 }
 
+// The member that owes it a slice, as far as it can tell; or NULL.
+static const pd_member *awaited_member(const pd_share *share) {
+  PD_LIST_EACH (link, &share->instance->wants) {
+    const pd_want *want = PD_CONTAINER_OF(link, pd_want, link);
+    if (want->share == share) return &share->roster->members[want->from];
+  }
+  return share->roster->uses_star ? NULL : &share->roster->members[share->awaited];
+}
+
+// Most shares are over before a tick sees them, and so cost the list of waits nothing.
+static void list_as_waiting(pd_share *share) {
+  if (!share->wait_key[0]) {
+    snprintf(share->wait_key, sizeof share->wait_key, "group %d, instance %d: %s", share->key.group,
+             share->key.instance, share->signature.text);
+    pd_context_waits_for(share->context,
+                         (pd_wait_facts){.kind = "collective", .key = pd_bytes_of(share->wait_key)});
+  }
+  pd_waiting *waiting = pd_context_waiting(share->context);
+  if (share->stage == PD_SHARE_RUNNING) {
+    const pd_member *member = awaited_member(share);
+    pd_waiting_set_peer(waiting, pd_bytes_of(member ? member->device : ""), member ? member->address : NULL);
+  } else {
+    const pd_cluster_task *leader = share->collectives->leader;
+    pd_waiting_set_peer(waiting, pd_bytes_of(share->collectives->leader_name),
+                        leader ? leader->address : NULL);
+  }
+}
+
 void pd_shares_tick(pd_collectives *collectives, int64_t now) {
   for (pd_link *link = collectives->shares.first; link;)
     link = watch(share_of(link), now) ? link->next : collectives->shares.first;
+  PD_LIST_EACH (link, &collectives->shares) list_as_waiting(share_of(link));
 }
 
 // ---- Starting ----

@@ -97,6 +97,7 @@ void pd_share_expect(pd_share *share, int from, pd_slot slot, pd_slice slice, pd
                                 .size = slice.size,
                                 .settle = on_settled,
                                 .share = pd_share_retain(share),
+                                .from = from,
                                 .into = (char *)slice.tensor->data + slice.offset},
                        .landing = landing,
                        .offset = slice.offset};

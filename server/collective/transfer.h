@@ -100,6 +100,7 @@ typedef struct pd_want {
   // borrowed.
   void (*settle)(struct pd_want *want, pd_parcel *parcel, pd_status *failure);
   pd_share *share;  // NULL for a call
+  int from;         // a share's: the sender's rank
   char *into;       // a share's: where a transport may put the bytes itself
 } pd_want;
 
@@ -169,6 +170,7 @@ struct pd_share {
   pd_task finishing;
   int64_t deadline, probed;  // 0: never
   char device[256];
+  char wait_key[320];  // empty until it has waited for a tick
 
   pd_share_stage stage;
   pd_status *status;

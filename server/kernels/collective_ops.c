@@ -5,7 +5,6 @@
 #include "common/tensor/float16.h"
 #include "server/collective/share.h"
 #include "server/kernels/elementwise.h"
-#include "server/runtime/executor.h"
 
 enum { MAX_SUBDIVISIONS = 4096 };
 
@@ -131,7 +130,6 @@ static void start(pd_context *context) {
   if (status) {
     pd_context_finish(context, status);
   } else {
-    pd_context_waits_for(context, (pd_wait_facts){.kind = "collective"});
     pd_share_start(context, &spec);
   }
 }

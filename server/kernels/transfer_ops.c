@@ -93,9 +93,10 @@ typedef struct reception {
 
 static void finish_reception(reception *own, pd_status *status, pd_tensor *tensor) {
   pd_context *context = own->context;
+  pd_waiting_end(pd_context_waiting(context));
+  pd_free(own);
   context->outputs[0] = tensor;
   pd_context_finish(context, status);
-  pd_free(own);  // the wait had its key
 }
 
 static void on_local_value(pd_waiter *waiter, pd_status *status, pd_tensor *tensor) {

@@ -168,6 +168,10 @@ void pd_context_waits_for(pd_context *context, pd_wait_facts facts) {
   pd_waiting_begin(&out->waiting, &facts);
 }
 
+pd_waiting *pd_context_waiting(pd_context *context) {
+  return &PD_CONTAINER_OF(context, flight, context)->waiting;
+}
+
 void pd_context_waits_on(pd_context *context, const char *kind, pd_resource *resource) {
   pd_resource_retain(resource);
   pd_context_waits_for(context, (pd_wait_facts){.kind = kind, .key = resource->key.name});

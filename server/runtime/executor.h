@@ -43,5 +43,8 @@ void pd_run_start(const pd_run_options *options);
 // node, op and step are filled in. A second call replaces the first.
 void pd_context_waits_for(pd_context *context, pd_wait_facts facts);
 
-// Likewise, with the resource's name as the key.
+// That wait, for a kernel that changes its peer, or ends it early so as to free its key.
+pd_waiting *pd_context_waiting(pd_context *context);
+
+// As pd_context_waits_for, with the resource's name as the key.
 void pd_context_waits_on(pd_context *context, const char *kind, pd_resource *resource);

@@ -25,6 +25,13 @@ void pd_waiting_begin(pd_waiting *waiting, const pd_wait_facts *facts) {
   pthread_mutex_unlock(&own->mutex);
 }
 
+void pd_waiting_set_peer(pd_waiting *waiting, pd_bytes peer, const char *address) {
+  pthread_mutex_lock(&waiting->shard->mutex);
+  waiting->facts.peer = peer;
+  waiting->facts.address = address;
+  pthread_mutex_unlock(&waiting->shard->mutex);
+}
+
 void pd_waiting_end(pd_waiting *waiting) {
   shard *own = waiting->shard;
   if (!own) return;

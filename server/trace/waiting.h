@@ -28,6 +28,9 @@ typedef struct pd_waiting {
 // Any other lock may be held. Begin before the wait can end on another thread.
 void pd_waiting_begin(pd_waiting *waiting, const pd_wait_facts *facts);
 
+// Changes whom it waits for, and keeps its age. Needs one that has begun.
+void pd_waiting_set_peer(pd_waiting *waiting, pd_bytes peer, const char *address);
+
 // Accepts one that has not begun, or has ended.
 void pd_waiting_end(pd_waiting *waiting);
 

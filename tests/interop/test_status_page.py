@@ -35,7 +35,7 @@ def test_the_page_under_load():
         assert errors == "0/s" and all(
             re.match(r"[1-9]", text) for text in (calls, median, p99, received, allocated, resident)
         )
-        assert ";<b>key\\u202e;" in browser.rows("waits")[0][2]
+        assert ";<b>key\\u202e;" in wait_for(lambda: browser.rows("waits"), "the wait to show")[0][2]
         assert hot in [row[0] for row in browser.rows("graphs")]
 
         click_heading(browser, "resources", "Size")

@@ -58,6 +58,7 @@ static const metric metrics[] = {
     COUNTER("resource_writes", "Ops that wrote the resource.", RESOURCE("writes")),
     COUNTER("resource_read_bytes", "Bytes that they read.", RESOURCE("read_bytes")),
     COUNTER("resource_written_bytes", "Bytes that they wrote.", RESOURCE("written_bytes")),
+    COUNTER("sequence_changes", "Times that a step sequence was replaced.", "sequences", "changes", {"key"}),
     GAUGE("peer_connected", "Whether there is a connection to the peer.", PEER("connected")),
     COUNTER("peer_transfers", "Tensors fetched from the peer.", PEER("transfers")),
     COUNTER("peer_received_bytes", "Bytes of those tensors.", PEER("received_bytes")),

@@ -1,6 +1,7 @@
 // A plan as a GraphDef again, for RunOptions.output_partition_graphs. Keeping each registered graph for this
 // would double the memory of its constants.
 #include "common/tensor/codec.h"
+#include "server/kernels/constant.h"
 #include "server/runtime/outline.h"
 #include "server/runtime/session.h"
 #include "server/service/observe/parts.h"
@@ -38,13 +39,10 @@ static void write_item(pd_writer *writer, uint32_t number, pd_attr_kind kind, co
   }
 }
 
-// A kernel does not keep a tensor attr, but a constant gives it out. One that is made only when it runs asks
-// for the pool, and is left without a value.
+// A kernel does not keep a tensor attr, but most constants hold their value.
 static void write_constant(pd_writer *proto, const pd_kernel *kernel) {
-  pd_tensor *value = NULL;
-  if (kernel->input_count || kernel->output_count != 1 || !kernel->compute) return;
-  pd_status_release(kernel->compute(&(pd_context){.kernel = kernel, .outputs = &value}));
-  pd_write_number_field(proto, TENSOR_DTYPE, kernel->outputs[0].dtype);
+  pd_tensor *value = pd_constant_value(kernel);
+  pd_write_number_field(proto, TENSOR_DTYPE, (uint64_t)pd_attr_type(&kernel->attrs, "dtype"));
   if (value && pd_tensor_encoded_size(value) <= MAX_SHOWN_CONSTANT) {
     pd_writer whole = {0};
     pd_tensor_encode(&whole, value);
@@ -55,7 +53,6 @@ static void write_constant(pd_writer *proto, const pd_kernel *kernel) {
   } else if (value) {
     write_shape(proto, TENSOR_SHAPE, pd_tensor_dims(value));
   }
-  pd_tensor_release(value);
 }
 
 static void write_attr(scratch *own, const pd_kernel *kernel, size_t index) {

@@ -10,6 +10,9 @@
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "common/base/version.h"
+#include "common/wire/message.h"
+#include "paramd/v1/paramd.pb-c.h"
+#include "server/collective/collectives.h"
 #include "server/runtime/catalog.h"
 #include "server/service/eager/context.h"
 #include "server/service/observe/draft.h"
@@ -186,6 +189,43 @@ static void add_peers(pd_draft *draft) {
   pd_free(rows.items);
 }
 
+// ---- Step sequences ----
+
+static json_t *describe_sequence(pd_draft *draft, const Paramd__V1__SequenceInfo *info) {
+  json_t *members = json_array();
+  for (size_t i = 0; i < info->n_members; i++)
+    pd_draft_append(draft, members, json_string(pd_draft_optional(draft, info->members[i])));
+  return json_pack("{so so so sI ss sI sI so}", "key", id_text(info->key), "first_step_id",
+                   id_text(info->first_step_id), "next_step_id", id_text(info->next_step_id), "changes",
+                   (json_int_t)info->changes, "last_change", pd_draft_optional(draft, info->last_change),
+                   "running", (json_int_t)info->running, "waiting", (json_int_t)info->waiting, "members",
+                   members);
+}
+
+static void take_answer(PD_UNUSED pd_question *question) {}
+
+// ListSequences never waits, so its answer comes on this thread.
+static void add_sequences(pd_draft *draft) {
+  json_t *list = pd_draft_list(draft, "sequences");
+  pd_question question = {.on_answer = take_answer};
+  pd_collectives_serve(draft->sources->runtime->collectives, &pd_list_sequences, (pd_reader){0}, &question);
+  Paramd__V1__ListSequencesResponse *reply = NULL;
+  pd_status *status = question.status ? question.status : pd_writer_check(&question.reply);
+  if (!status) {
+    status = pd_message_parse(&paramd__v1__list_sequences_response__descriptor,
+                              pd_reader_of((pd_bytes){question.reply.bytes, question.reply.size}),
+                              &draft->arena, &reply);
+  }
+  // Otherwise the daemon is stopping, and has none.
+  draft->failed |= pd_status_code(status) == PD_RESOURCE_EXHAUSTED;
+  pd_draft_set(draft, draft->root, "collective_leader",
+               json_string(pd_draft_optional(draft, status ? NULL : reply->leader)));
+  for (size_t i = 0; !status && i < PD_MIN(reply->n_sequences, draft->limit); i++)
+    pd_draft_append(draft, list, describe_sequence(draft, reply->sequences[i]));
+  pd_status_release(status);
+  pd_writer_clear(&question.reply);
+}
+
 // ---- The process ----
 
 static size_t resident_bytes(void) {
@@ -266,7 +306,7 @@ pd_status *pd_report_make(const pd_report_sources *sources, size_t limit, json_t
   add_contexts(&draft);
   add_peers(&draft);
   add_snapshots(&draft);
-  pd_draft_list(&draft, "sequences");
+  add_sequences(&draft);
   add_memory(&draft, total_bytes);
   json_decref(draft.memory_by_kind);
   pd_arena_clear(&draft.arena);

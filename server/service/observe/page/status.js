@@ -2,6 +2,8 @@
 import { Chart, HISTORY_SECONDS, Table, add, fill, paint, setText, showLegend } from "./widgets.js";
 
 const POLL_MS = 1000, PATIENCE_MS = 5000, ROWS = 200, LONG_WAIT_SECONDS = 10;
+// A busy daemon always has waits younger than this, and listing them would make the page jump.
+const BRIEF_WAIT_SECONDS = 1;
 const byId = (id) => document.getElementById(id);
 const sum = (numbers) => numbers.reduce((a, b) => a + b, 0);
 
@@ -20,6 +22,7 @@ const bytes = (value) => scaled(value, 1024, [" B", " KiB", " MiB", " GiB", " Ti
 const perSecond = (format) => (value) => format(value) + "/s";
 
 function duration(seconds) {
+  if (!seconds) return "0 s";
   if (seconds < 60) return scaled(seconds * 1e6, 1000, [" µs", " ms", " s"]);
   const [days, hours, minutes] = [seconds / 86400, (seconds / 3600) % 24, (seconds / 60) % 60].map(Math.floor);
   return days ? `${days}d ${hours}h` : hours ? `${hours}h ${minutes}m` : `${minutes}m ${Math.floor(seconds % 60)}s`;
@@ -52,10 +55,13 @@ function ratesOf(report, before) {
   return (now, then, key) => (then ? (now[key] - then[key]) / seconds : null);
 }
 
-// What each method did since the report before.
+// What each method did since the report before. The tensors that the daemon asked for count as traffic too.
 function activity(report, before) {
   const seconds = report.uptime_seconds - before.uptime_seconds;
   const find = earlier(before, "calls", (row) => row.method);
+  const peer = earlier(before, "peers", (row) => row.address);
+  const fetched = sum(report.peers.map((row) => Math.max(0, row.received_bytes - (peer(row) ?? row).received_bytes)));
+  const fromPeers = { method: "fetched from peers", calls: 0, errors: 0, received: fetched / seconds, sent: 0, latency: [] };
   return report.calls.map((now) => {
     const then = find(now), rate = (key) => (now[key] - (then?.[key] ?? 0)) / seconds;
     return {
@@ -66,12 +72,12 @@ function activity(report, before) {
       sent: rate("sent_bytes"),
       latency: now.latency.map((calls, i) => calls - (then?.latency[i] ?? 0)),
     };
-  });
+  }).concat(fromPeers);
 }
 
 function combine(methods, bounds) {
   const total = (key) => sum(methods.map((method) => method[key]));
-  const buckets = [...bounds, Infinity].map((_, i) => sum(methods.map((method) => method.latency[i])));
+  const buckets = [...bounds, Infinity].map((_, i) => sum(methods.map((method) => method.latency[i] ?? 0)));
   return {
     calls: total("calls"), errors: total("errors"), received: total("received"), sent: total("sent"),
     median: quantile(buckets, bounds, 0.5), p99: quantile(buckets, bounds, 0.99),
@@ -94,6 +100,7 @@ const text = (title, value, kind, more) => ({ title, value, kind, ...more });
 const number = (title, value, format = count, more) => ({ title, value, format, kind: "number", ...more });
 const bar = (title, value, format, color) => ({ title, value, format, color, kind: "bar" });
 const isBad = { tone: () => "bad" };
+const shortDevice = (device) => device.replace("/replica:0/", "/").replace(/\/device:CPU:0$/, "");
 const shortMethod = (method) => method.replace(/^(tensorflow|grpc)[a-z0-9.]*\./, "");
 
 function chooseMethod({ method }) {
@@ -107,10 +114,10 @@ const tables = Object.fromEntries([
     number("Age", "age_seconds", duration, { tone: (age) => (age >= LONG_WAIT_SECONDS ? "warn" : "") }),
     text("Kind", "kind"),
     text("Key", "key", "wide"),
-    text("Peer", (row) => [row.peer, row.address].filter(Boolean).join(" at "), "wide"),
+    text("Peer", (row) => [shortDevice(row.peer), row.address].filter(Boolean).join(" at "), "name"),
     text("Node", "node", "name"),
     text("Step", "step_id", "name"),
-  ], { sortBy: "Age", empty: "Nothing is waiting." }),
+  ], { sortBy: "Age", empty: "Nothing has waited for a second or more." }),
   table("resources", [
     text("Name", "name", "wide"),
     text("Kind", "kind"),
@@ -151,10 +158,11 @@ const tables = Object.fromEntries([
   table("sequences", [
     text("Key", "key", "name"),
     text("Next step", "next_step_id", "name"),
+    number("Members", (row) => row.members.length || null),
     number("Running", "running"),
     number("Waiting", "waiting"),
     number("Changes", "changes"),
-    text("Last change or problem", (row) => row.problem || row.last_change, "prose"),
+    text("Last change", "last_change", "prose"),
   ], { sortBy: "Key", empty: "No collective has used one." }),
   table("contexts", [
     text("Id", "id", "name"),
@@ -166,11 +174,12 @@ const tables = Object.fromEntries([
 
 // ---- Rendering ----
 
-function alertsOf({ waits: [oldest], peers, live, memory }) {
+function alertsOf({ waits: [oldest], peers, live, memory, snapshots }) {
   const unreachable = peers.filter((peer) => !peer.connected && peer.calls_in_flight && peer.last_error);
   return [
     ...unreachable.slice(0, 3).map((peer) => `Steps are waiting for ${peer.name} at ${peer.address}, which cannot be reached.`),
     oldest?.age_seconds >= LONG_WAIT_SECONDS && `The oldest wait (${oldest.kind}) has lasted ${duration(oldest.age_seconds)}.`,
+    snapshots.failed && `${snapshots.failed} of ${snapshots.failed + snapshots.completed} snapshots have failed; the log says why.`,
     live.held_back && `Memory is short: ${count(live.held_back)} messages are left unread until there is room.`,
     memory.total_bytes > 0.9 * memory.budget_bytes && `${bytes(memory.total_bytes)} of the ${bytes(memory.budget_bytes)} budget are in use.`,
   ].filter(Boolean);
@@ -202,6 +211,7 @@ function renderFacts(report, before, rate) {
     ["Sessions", count(report.live.sessions)],
     ["Eager contexts", count(report.live.contexts)],
     ["Graphs", count(report.live.graphs)],
+    ...(report.snapshots.newest ? [["Unsaved work", duration(report.snapshots.unsaved_seconds)]] : []),
   ];
   const make = (parent) => {
     const fact = add(parent, "div");
@@ -234,7 +244,9 @@ function renderMemoryKinds(byKind) {
 function renderTables({ report, before, history, method }, rate) {
   const some = (list, total, which) => (list.length < total ? `the ${list.length} ${which} of ${total}` : total || "");
   const { live, latency_bounds_seconds: bounds } = report;
-  tables.waits.show(report.waits, some(report.waits, live.waits, "oldest"));
+  const waits = report.waits.filter((wait) => wait.age_seconds >= BRIEF_WAIT_SECONDS), brief = live.waits - waits.length;
+  const isCut = waits.length === report.waits.length;
+  tables.waits.show(waits, isCut ? some(waits, live.waits, "oldest") : `${live.waits}, of which ${brief} for under a second`);
 
   const resource = earlier(before, "resources", (row) => row.id), filter = byId("filter").value.trim().toLowerCase();
   const resources = report.resources.filter((row) => row.name.toLowerCase().includes(filter)).map((row) => {
