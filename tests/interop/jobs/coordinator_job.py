@@ -1,0 +1,80 @@
+"""A ParameterServerStrategy coordinator that takes commands on stdin, and answers each with a line of JSON."""
+
+import argparse
+import json
+import socket
+import sys
+
+import tensorflow as tf
+from tensorflow.python.distribute.coordinator import cluster_coordinator
+from tensorflow.python.eager import context
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--ps", type=lambda text: text.split(","))
+parser.add_argument("--worker", type=lambda text: text.split(","))
+parser.add_argument("--keep-alive", type=int, default=600)
+flags = parser.parse_args()
+
+# TensorFlow has no public setting for it.
+context._KEEP_ALIVE_SECS = flags.keep_alive
+with socket.create_server(("127.0.0.1", 0)) as probe:
+    chief = f"127.0.0.1:{probe.getsockname()[1]}"
+cluster = tf.train.ClusterSpec({"chief": [chief], "ps": flags.ps, "worker": flags.worker})
+resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, task_type="chief", task_id=0, rpc_layer="grpc")
+strategy = tf.distribute.experimental.ParameterServerStrategy(resolver)
+coordinator = tf.distribute.experimental.coordinator.ClusterCoordinator(strategy)
+with strategy.scope():
+    steps, stalls = tf.Variable(0), tf.Variable(False)
+    spins, ballast = tf.Variable(0), []
+checkpoint = tf.train.Checkpoint(steps=steps)
+
+
+@tf.function
+def step():
+    while stalls:
+        spins.assign_add(1)
+    with tf.control_dependencies([spins.read_value()]):
+        steps.assign_add(1)
+
+
+def schedule(count):
+    for _ in range(count):
+        coordinator.schedule(step)
+
+
+def stall(count):
+    """Returns with a step under way, which lasts until `train`."""
+    stalls.assign(True)
+    spins.assign(0)
+    schedule(count)
+    while spins.numpy() < 3:
+        pass
+
+
+def train(count):
+    stalls.assign(False)
+    schedule(count)
+    return join()
+
+
+def join():
+    coordinator.join()
+    return int(steps.numpy())
+
+
+def allocate(megabytes):
+    with tf.device("/job:ps/task:0"):
+        ballast.append(tf.Variable(tf.ones([megabytes, 2**18])))
+
+
+COMMANDS = {f.__name__: f for f in (stall, train, join, allocate)} | {
+    "save": checkpoint.write,
+    "restore": lambda path: bool(checkpoint.read(path).assert_consumed()),
+}
+for line in sys.stdin:
+    name, *arguments = json.loads(line)
+    try:
+        answer = COMMANDS[name](*arguments)
+    except tf.errors.OpError as error:
+        answer = {"error": type(error).__name__, "is_ps_failure": cluster_coordinator._is_ps_failure(error)}
+    print(json.dumps(answer), flush=True)
