@@ -30,7 +30,7 @@ static pd_status *give_result(pd_context *context) {
   return NULL;
 }
 
-#define ATTRS "T:type index:int>=0"
+#define ATTRS "T:type{any} index:int>=0"
 
 static const pd_op_def ops[] = {
     PD_OP("_Arg", "-> output:T", ATTRS, .compute = take_argument, .init = read_index,

@@ -3,6 +3,7 @@
 #include "server/kernels/array/array.h"
 #include "server/kernels/cast.h"
 #include "server/kernels/constant.h"
+#include "server/kernels/loop_state/bundle.h"
 
 // An initialiser that repeats one value is as large as its table. From this size on it is expanded when it
 // runs, so that the variable can have it and the graph does not hold a second copy.
@@ -101,6 +102,7 @@ static pd_status *guarantee_const(pd_context *context) {
 }
 
 static pd_status *zeros_like(pd_context *context) {
+  if (context->kernel->outputs[0].dtype == PD_VARIANT) return pd_variant_zeros_like(context);
   return pd_input_borrow(context, 0, zeros_shaped_as);
 }
 
@@ -113,7 +115,7 @@ static const pd_op_def ops[] = {
           .flags = PD_OP_CHEAP),
     PD_OP("Fill", "dims:index_type value:T -> output:T", "T:type index_type:type{index}=int32",
           .compute = fill),
-    PD_OP("ZerosLike", "x:~T -> y:T", "T:type", .compute = zeros_like),
+    PD_OP("ZerosLike", "x:~T -> y:T", "T:type{any}", .compute = zeros_like),
     PD_OP("OnesLike", "x:~T -> y:T", "T:type{number,bool}", .compute = ones_like),
     PD_OP("Empty", "shape:int32 -> output:dtype", "dtype:type init:bool=false", .compute = empty),
     PD_OP("DeepCopy", "x:T -> y:T", "T:type", .compute = same_value, .flags = PD_OP_CHEAP),

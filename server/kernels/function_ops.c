@@ -309,7 +309,7 @@ static pd_status *fake_value(pd_context *context) {
 }
 
 #define CALLING(prepare, begin) .start = (begin), .init = (prepare), .flags = PD_OP_CHEAP | PD_OP_UNSHARED
-#define TYPES "Tin:list(type) Tout:list(type) "
+#define TYPES "Tin:list(type){any} Tout:list(type){any} "
 // Matters only while a graph is being built.
 #define SHAPES " output_shapes:list(shape)=[]"
 #define CALL(name)                                                                      \
@@ -323,8 +323,9 @@ static pd_status *fake_value(pd_context *context) {
   PD_OP(name, "branch_index:int32 input:Tin -> output:Tout", TYPES "branches:list(func)>=1" SHAPES, \
         CALLING(prepare_branches, start_case))
 // As in TensorFlow, iterations overlap only once a loop is lowered.
-#define WHILE(name)                                                                                        \
-  PD_OP(name, "input:T -> output:T", "T:list(type) cond:func body:func parallel_iterations:int=10" SHAPES, \
+#define WHILE(name)                                                                \
+  PD_OP(name, "input:T -> output:T",                                               \
+        "T:list(type){any} cond:func body:func parallel_iterations:int=10" SHAPES, \
         CALLING(prepare_loop, start_while))
 
 static const pd_op_def ops[] = {
@@ -337,6 +338,6 @@ static const pd_op_def ops[] = {
     WHILE("While"),
     WHILE("StatelessWhile"),
     PD_OP("ToBool", "input:T -> output:bool", "T:type", .compute = to_bool, .flags = PD_OP_CHEAP),
-    PD_OP("FakeParam", "-> output:dtype", "dtype:type shape:shape", .compute = fake_value),
+    PD_OP("FakeParam", "-> output:dtype", "dtype:type{any} shape:shape", .compute = fake_value),
 };
 PD_OP_FAMILY(function, ops);

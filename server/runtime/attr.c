@@ -66,7 +66,7 @@ static pd_status *check_type(const pd_attr_decl *decl, int64_t dtype) {
   if (pd_dtype_in(dtype, decl->allowed_types)) return NULL;
   // As in TensorFlow: a type that makes no sense for the op is invalid, and one that only lacks a kernel is
   // not found.
-  bool makes_sense = decl->allowed_types == PD_ALL_DTYPES
+  bool makes_sense = (decl->allowed_types & PD_ALL_DTYPES) == PD_ALL_DTYPES
                          ? dtype > 0 && dtype < PD_VARIABLE_REF
                          : pd_dtype_in(dtype, PD_NUMBERS) && (decl->allowed_types & PD_FLOATS);
   return pd_error(makes_sense ? PD_NOT_FOUND : PD_INVALID_ARGUMENT, "the op has no kernel for %s",

@@ -48,7 +48,7 @@ static pd_status *read_arg(const pd_instance *instance, const arg_def *arg, arg_
 }
 
 static pd_status *check_dtype(const arg_def *arg, int32_t dtype) {
-  if (pd_dtype_in(dtype, PD_ALL_DTYPES)) return NULL;
+  if (pd_dtype_in(dtype, PD_ALL_DTYPES | PD_SET(PD_VARIANT))) return NULL;
   return pd_error(dtype > 0 && dtype < PD_VARIABLE_REF ? PD_NOT_FOUND : PD_INVALID_ARGUMENT,
                   "'%.200s' has type %s, which this paramd has no kernel for", arg->name,
                   pd_dtype_name(dtype));

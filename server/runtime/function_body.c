@@ -108,6 +108,7 @@ static bool has_handle(const pd_arg_decls *decls) {
 
 // The stateful ops that their declarations do not give away. test_functions.py finds any that are missing.
 static const char *const other_stateful_ops[] = {
+    "AllCandidateSampler",
     "Case",
     "CheckNumerics",
     "CheckNumericsV2",
@@ -123,6 +124,7 @@ static const char *const other_stateful_ops[] = {
     "Empty",
     "GuaranteeConst",
     "If",
+    "LoadAndRemapMatrix",
     "Print",
     "Restore",
     "RestoreSlice",

@@ -39,6 +39,8 @@ static pd_dtype_set type_set(pd_bytes name) {
               {"unsigned", PD_UNSIGNED_INTS},
               {"real", PD_REALS},
               {"number", PD_NUMBERS},
+              {"variant", PD_SET(PD_VARIANT)},
+              {"any", PD_ALL_DTYPES | PD_SET(PD_VARIANT)},
               {"index", PD_SET(PD_INT32) | PD_SET(PD_INT64)}};
   for (size_t i = 0; i < PD_COUNT_OF(sets); i++) {
     if (pd_bytes_is(name, sets[i].name)) return sets[i].set;

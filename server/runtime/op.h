@@ -13,7 +13,7 @@
 // An attr is NAME:KIND, then optionally {CHOICES}, >=MINIMUM and =DEFAULT. KIND is int, bool, type, float,
 // string, shape, tensor, func or list(KIND). Strings are in single quotes, lists in brackets, and a shape
 // default is ? (unknown) or [] (scalar). Choices are strings, or types and the sets floats, complex, ints,
-// signed, unsigned, real, number and index (int32 and int64).
+// signed, unsigned, real, number, index (int32 and int64) and any. Without choices a type is any but variant.
 #pragma once
 
 #include "common/base/table.h"

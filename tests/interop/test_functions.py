@@ -428,7 +428,7 @@ BAD_FUNCTIONS = {
     "missing control output": (lambda f: [f.returns("x"), f.runs("absent")], INVALID, "control output 'absent'"),
     "too many results": (lambda f: f.returns("x", "x"), INVALID, "has 2 results"),
     "other signature": (lambda f: f.returns(f.const(1), kind=tf.int32), INVALID, "has type int32, not float32"),
-    "variant": (lambda f: f.returns("x", kind=tf.variant), "NOT_FOUND", "variant"),
+    "float8": (lambda f: f.returns("x", kind=tf.dtypes.experimental.float8_e5m2), "NOT_FOUND", "no kernel"),
     "unbound attr": (lambda f: [f.returns("x"), f.proto.signature.attr.add(name="T")], INVALID, "its attr 'T'"),
     "dead result": (lambda f: f.returns(dead_result(f)), "INTERNAL", "result 0", "no value"),
 }

@@ -1,6 +1,7 @@
 // The sums that layers and regularisers are made of: of several tensors, of squares, and with a bias.
 #include "server/kernels/convert.h"
 #include "server/kernels/elementwise.h"
+#include "server/kernels/loop_state/bundle.h"
 
 // ---- AddN ----
 
@@ -25,6 +26,7 @@ static void add_range(void *job, int64_t begin, int64_t end) {
 
 static pd_status *add_all(pd_context *context) {
   const pd_tensor *first = context->inputs[0];
+  if (first->dtype == PD_VARIANT) return pd_variant_add_all(context);
   uint32_t count = context->kernel->input_count;
   for (uint32_t i = 1; i < count; i++) {
     PD_REQUIRE(pd_tensor_same_shape(first, context->inputs[i]),
@@ -169,7 +171,7 @@ static pd_status *bias_grad(pd_context *context) {
 #define BIAS_ATTRS "T:type{number} data_format:string{'NHWC','NCHW'}='NHWC'"
 
 static const pd_op_def ops[] = {
-    PD_OP("AddN", "inputs:N*T -> sum:T", "N:int>=1 T:type{number}", .compute = add_all),
+    PD_OP("AddN", "inputs:N*T -> sum:T", "N:int>=1 T:type{number,variant}", .compute = add_all),
     PD_OP("L2Loss", "t:T -> output:T", "T:type{floats}", .compute = l2_loss),
     PD_OP("BiasAdd", "value:T bias:T -> output:T", BIAS_ATTRS, .compute = add_bias, .data = &pd_add),
     PD_OP("BiasAddV1", "value:T bias:T -> output:T", "T:type{number}", .compute = add_bias, .data = &pd_add),
