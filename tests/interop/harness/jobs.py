@@ -54,3 +54,11 @@ def differences(expected, actual, path=""):
 
 def assert_same_as_stock(script, *arguments):
     assert list(differences(stock_result(script, *arguments), run_job(Daemon, script, *arguments))) == []
+
+
+def assert_cases_same_as_stock(script, *cases):
+    """For a job that reports each of its cases, or how it failed."""
+    expected = stock_result(script, *cases)
+    assert all(any(name.startswith(case) for name in expected) for case in cases)
+    assert not {name: result for name, result in expected.items() if "failed" in result}
+    assert list(differences(expected, run_job(Daemon, script, *cases))) == []
