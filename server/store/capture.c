@@ -14,8 +14,8 @@ enum { PREFETCHED_ROWS = 8 };
 typedef uint16_t unit_index;  // within its piece
 
 // Records, each a unit_index and then the unit's bytes.
-typedef struct chunk {
-  struct chunk *next;
+typedef struct pd_saved_chunk {
+  struct pd_saved_chunk *next;
   size_t used;
   char records[];
 } chunk;
@@ -35,15 +35,6 @@ static size_t piece_count(const pd_capture *capture) {
 
 static bool is_saved(const saved_piece *piece, size_t index) {
   return piece && piece->is_saved[index / 64] >> index % 64 & 1;
-}
-
-static void free_piece(saved_piece *piece) {
-  if (!piece) return;
-  for (chunk *next, *at = piece->chunks; at; at = next) {
-    next = at->next;
-    pd_free(at);
-  }
-  pd_free(piece);
 }
 
 // Needs the variable's lock too.
@@ -68,17 +59,31 @@ static bool may_take(size_t size) {
   return pd_fits_budget(size + PD_MIN(pd_memory_budget() / 16, MAX_RESERVE));
 }
 
+// A capture's chunks all have one size.
+static chunk *new_chunk(pd_capture *capture, size_t record_size) {
+  chunk *spare = capture->spare_chunks;
+  if (!spare)
+    return pd_slab_alloc(&capture->slab, sizeof(chunk) + PD_MAX(CHUNK_SIZE / record_size, 1) * record_size);
+  capture->spare_chunks = spare->next;
+  return spare;
+}
+
+static saved_piece *new_piece(pd_capture *capture) {
+  saved_piece *piece = pd_slab_alloc(&capture->slab, sizeof *piece);
+  return piece ? memset(piece, 0, sizeof *piece) : NULL;
+}
+
 // These three return false if memory runs out.
 static bool set_unit_aside(pd_capture *capture, size_t unit) {
   size_t number = unit / capture->units_per_piece;
   unit_index index = (unit_index)(unit % capture->units_per_piece);
   if (number < capture->next_piece || is_saved(capture->saved[number], index)) return true;
-  if (!capture->saved[number]) capture->saved[number] = pd_calloc(1, sizeof(saved_piece));
+  if (!capture->saved[number]) capture->saved[number] = new_piece(capture);
   saved_piece *piece = capture->saved[number];
   if (!piece) return false;
   size_t record_size = sizeof index + capture->unit_size;
   if (!piece->chunks || piece->chunks->used + record_size > CHUNK_SIZE) {
-    chunk *fresh = pd_malloc(sizeof *fresh + PD_MAX(CHUNK_SIZE / record_size, 1) * record_size);
+    chunk *fresh = new_chunk(capture, record_size);
     if (!fresh) return false;
     *fresh = (chunk){.next = piece->chunks};
     piece->chunks = fresh;
@@ -117,8 +122,9 @@ static bool keep_if_affordable(pd_capture *capture) {
 static pd_status *protect(pd_capture *capture, const pd_rows *rows, bool may_block) {
   settle(capture);
   if (!capture->value || capture->owns_value || capture->moment->is_lost) return NULL;
-  bool is_in_place = rows && capture->size && pd_tensor_is_exclusive(capture->value) &&
-                     !pd_dtype_has_blobs(capture->value->dtype);
+  // It is cheaper to copy a small variable than to keep track of its rows.
+  bool is_in_place = rows && capture->size > PD_CAPTURE_PIECE_SIZE &&
+                     pd_tensor_is_exclusive(capture->value) && !pd_dtype_has_blobs(capture->value->dtype);
   size_t bytes = is_in_place ? (size_t)PD_MIN(rows->count, capture->value->sizes[0]) * capture->row_size : 0;
   if (bytes > MAX_INLINE_BYTES && !may_block) return pd_would_block();
   if (!(is_in_place ? set_rows_aside(capture, rows, bytes) : keep_if_affordable(capture)))
@@ -142,14 +148,17 @@ static void set_capture(pd_variable *variable, pd_capture *capture) {
 }
 
 void pd_capture_attach(pd_capture *capture, pd_variable *variable, pd_moment *moment) {
-  *capture = (pd_capture){.variable = variable, .moment = moment, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  *capture = (pd_capture){.variable = variable,
+                          .moment = moment,
+                          .mutex = PTHREAD_MUTEX_INITIALIZER,
+                          .slab.mutex = PTHREAD_MUTEX_INITIALIZER};
   set_capture(variable, capture);
 }
 
 void pd_capture_detach(pd_capture *capture) {
   if (!capture->variable) return;
   set_capture(capture->variable, NULL);
-  for (size_t i = 0; capture->saved && i < piece_count(capture); i++) free_piece(capture->saved[i]);
+  pd_slab_destroy(&capture->slab);
   pd_free(capture->saved);
   if (capture->owns_value) pd_tensor_release(capture->value);
   pthread_mutex_destroy(&capture->mutex);
@@ -193,8 +202,10 @@ static void copy_unchanged(const pd_capture *capture, const saved_piece *piece, 
   if (begin < size) memcpy(to + begin, from + begin, size - begin);
 }
 
-static void copy_saved(const pd_capture *capture, const saved_piece *piece, char *to, size_t size) {
-  for (const chunk *at = piece ? piece->chunks : NULL; at; at = at->next) {
+// Needs no lock, since writers leave a piece alone once it has been read. Makes its chunks spare.
+static void copy_saved(pd_capture *capture, const saved_piece *piece, char *to, size_t size) {
+  chunk *last = piece->chunks;
+  for (chunk *at = piece->chunks; at; last = at, at = at->next) {
     for (size_t done = 0; done < at->used; done += sizeof(unit_index) + capture->unit_size) {
       unit_index index;
       memcpy(&index, at->records + done, sizeof index);
@@ -202,6 +213,10 @@ static void copy_saved(const pd_capture *capture, const saved_piece *piece, char
       memcpy(to + offset, at->records + done + sizeof index, PD_MIN(capture->unit_size, size - offset));
     }
   }
+  pthread_mutex_lock(&capture->mutex);
+  last->next = capture->spare_chunks;
+  capture->spare_chunks = piece->chunks;
+  pthread_mutex_unlock(&capture->mutex);
 }
 
 pd_status *pd_capture_read(pd_capture *capture, char *buffer, size_t *out_size) {
@@ -213,12 +228,10 @@ pd_status *pd_capture_read(pd_capture *capture, char *buffer, size_t *out_size) 
   bool is_lost = capture->moment->is_lost;
   if (!is_lost) {
     if (capture->saved) piece = capture->saved[capture->next_piece];
-    if (piece) capture->saved[capture->next_piece] = NULL;
     copy_unchanged(capture, piece, (const char *)capture->value->data + offset, buffer, *out_size);
     capture->next_piece++;
   }
   pthread_mutex_unlock(&capture->mutex);
-  copy_saved(capture, piece, buffer, *out_size);
-  free_piece(piece);
+  if (piece && piece->chunks) copy_saved(capture, piece, buffer, *out_size);
   return is_lost ? lost() : NULL;
 }

@@ -5,12 +5,13 @@
 // always agree. Nothing stops for the moment, and nothing is copied at it.
 //
 // A later sparse update first sets aside the old contents of those of its rows that have not been read out.
-// Any other write leaves the whole old tensor to the capture. If memory runs short the captures fail, and the
-// update goes on.
+// Any other write, and any to a small variable, leaves the whole old tensor to the capture. If memory runs
+// short the captures fail, and the update goes on.
 //
 // One thread calls the reader's functions, which wait for locks. A variable has one capture at a time.
 #pragma once
 
+#include "server/store/slab.h"
 #include "server/store/variable.h"
 
 #define PD_CAPTURE_PIECE_SIZE (256 * PD_KIB)
@@ -33,6 +34,8 @@ struct pd_capture {
   pd_tensor *value;  // is read in pieces, and set aside in units
   size_t size, row_size, unit_size, units_per_piece, next_piece;
   struct pd_saved_piece **saved;  // by piece; NULL until something is set aside
+  pd_slab slab;                   // holds all that is
+  struct pd_saved_chunk *spare_chunks;
 };
 
 // ---- For the reader ----

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "common/embedding/keys.h"
-#include "server/store/embedding/slab.h"
+#include "server/store/slab.h"
 
 enum { PD_SEGMENT_SLOTS = 2048, PD_SEGMENT_MAX_LOAD = PD_SEGMENT_SLOTS * 4 / 5 };
 

@@ -1,5 +1,5 @@
-// The memory of one embedding table: small pieces cut from large blocks, so that a big table sits on huge
-// pages. Pieces are freed only all together. Thread-safe.
+// Small pieces cut from large blocks, so that many of them sit on huge pages, and go back to the system when
+// they are freed. That is only done all together. Thread-safe.
 #pragma once
 
 #include <pthread.h>

@@ -1,4 +1,4 @@
-#include "server/store/embedding/slab.h"
+#include "server/store/slab.h"
 
 #include "common/base/alloc.h"
 
