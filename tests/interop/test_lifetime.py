@@ -46,12 +46,12 @@ def test_the_probe_passes_quietly_under_mutual_tls_and_an_allow_list_without_loo
     subprocess.run(command.split(), cwd=tmp_path, check=True, capture_output=True)
     tls = [f"--tls-cert={tmp_path}/cert", f"--tls-key={tmp_path}/key", f"--tls-client-ca={tmp_path}/cert"]
     for index, flags in enumerate([tls, ["--allow", "192.0.2.0/24"]]):
-        with NotifySocket(tmp_path / f"notify{index}") as systemd:
-            with Daemon.alone(*flags, env=systemd.environment(watchdog=0.1)) as daemon:
-                before = daemon.log()
-                for _ in range(5):
-                    systemd.wait_for("WATCHDOG")
-                assert daemon.log() == before
+        systemd = NotifySocket(tmp_path / f"notify{index}")
+        with systemd, Daemon.alone(*flags, env=systemd.environment(watchdog=0.1)) as daemon:
+            before = daemon.log()
+            for _ in range(5):
+                systemd.wait_for("WATCHDOG")
+            assert daemon.log() == before
 
 
 def test_a_failed_start_is_not_ready(tmp_path, daemon):
