@@ -1,9 +1,11 @@
 """Ways in which parameter servers are known to fail. docs/failure-modes.md names the tests of the others."""
 
+import collections
 import contextlib
 import itertools
 import json
 import os
+import re
 import subprocess
 import sys
 
@@ -12,12 +14,21 @@ import pytest
 import tensorflow as tf
 
 from harness.checkpoints import add_restore, add_save, restore, save
+from harness.native import StarClient
+from harness.observed import Observed
 from harness.sequences import Call, Resource
 from harness.soak import assert_memory_is_flat, run_steps
-from harness.tasks import BUILD, Daemon, free_addresses, wait_for
+from harness.tasks import BUILD, ROOT, Daemon, free_addresses, task_flags, wait_for
 from harness.worker import Worker, fails_with, fetched, message
 
 v1 = tf.compat.v1
+
+
+def test_the_manual_names_tests_that_exist():
+    named = re.findall(r"`([\w/]+\.py)::(\w+)`", (ROOT / "docs/failure-modes.md").read_text())
+    assert len(named) > 25
+    assert [name for file, name in named if f"def {name}(" not in (ROOT / "tests" / file).read_text()] == []
+
 
 # ---- Memory that creeps ----
 
@@ -43,6 +54,39 @@ def test_sessions_that_fetch_a_constant_leave_nothing_behind():
                 worker.call("DeleteWorkerSession", session_handle=name)
 
         assert_memory_is_flat(daemon, lambda: use_sessions(2), lambda: use_sessions(200))
+
+
+# ---- Small steps ----
+
+
+def test_a_step_takes_three_calls_from_tensorflow_and_one_on_star():
+    ps, own = free_addresses(2)
+    cluster = {"ps": [ps], "worker": [own]}
+    server = tf.distribute.Server(cluster, job_name="worker")
+    with Observed(*task_flags(cluster)) as daemon, tf.Graph().as_default() as graph:
+
+        def calls():
+            rows = daemon.report()["calls"]
+            return collections.Counter({row["method"].rsplit(".", 1)[-1]: row["calls"] for row in rows})
+
+        with tf.device("/job:ps"):
+            total = tf.Variable(0.0)
+            step = total.assign_add(1.0)
+        with tf.device("/job:worker"):
+            doubled = step * 2
+        with v1.Session(server.target) as session:
+            session.run(total.initializer)
+            star = StarClient(ps)
+            handle = star.register(graph, fetches=[doubled.name], clear_devices=True)
+            session.run(doubled)
+            wait_for(lambda: calls()["WorkerService/CleanupGraph"] == 2, "the clean-up of those two")
+            before = calls()
+            for _ in range(10):
+                session.run(doubled)
+                last = star.run(handle)
+            methods = ["WorkerService/RunGraph", "WorkerService/RecvTensor", "WorkerService/CleanupGraph", "Star/RunGraph"]
+            wait_for(lambda: (calls() - before).total() >= 40, "the last clean-up")
+            assert calls() - before == dict.fromkeys(methods, 10) and last[doubled.name] == 42
 
 
 # ---- A ps that dies ----
