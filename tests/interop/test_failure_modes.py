@@ -84,7 +84,12 @@ def test_a_step_takes_three_calls_from_tensorflow_and_one_on_star():
             for _ in range(10):
                 session.run(doubled)
                 last = star.run(handle)
-            methods = ["WorkerService/RunGraph", "WorkerService/RecvTensor", "WorkerService/CleanupGraph", "Star/RunGraph"]
+            methods = [
+                "WorkerService/RunGraph",
+                "WorkerService/RecvTensor",
+                "WorkerService/CleanupGraph",
+                "Star/RunGraph",
+            ]
             wait_for(lambda: (calls() - before).total() >= 40, "the last clean-up")
             assert calls() - before == dict.fromkeys(methods, 10) and last[doubled.name] == 42
 

@@ -1,4 +1,4 @@
 .PHONY: test-systemd
-test-systemd: deb ## install the package in a virtual machine and run its units there; needs root
-	@deploy/install-packages systemd-vm
-	tests/systemd/run $(BUILD)/paramd_$(VERSION)_amd64.deb
+test-systemd: deb ## install the package in a container and run its units there; needs root
+	@deploy/install-packages systemd-test
+	tests/systemd/run $(BUILD)/paramd_$(VERSION)_$$(dpkg --print-architecture).deb
