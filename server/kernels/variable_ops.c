@@ -149,6 +149,8 @@ static pd_status *is_initialized(pd_context *context) {
 
 static pd_status *read_found(pd_context *context, pd_variable *variable) {
   PD_TRY(pd_variable_check_dtype(variable, context->kernel->outputs[0].dtype));
+  // As in TensorFlow, an anonymous variable starts as an empty vector.
+  if (variable->resource.known_to && !variable->initialized) return pd_output_new(context, 0, PD_DIMS(0));
   if (context->read_mode == PD_READ_VALUE)
     return pd_variable_read(&variable->live_ref, context->may_block, &context->outputs[0]);
   PD_TRY(pd_variable_check_initialized(variable));

@@ -186,6 +186,11 @@ def test_an_anonymous_variable_dies_with_its_last_handle(context):
         context.read(travelled)
 
 
+def test_an_anonymous_variable_starts_empty(context):
+    variable = context.run("VarHandleOp", dtype=F, shape=[2], shared_name=ANONYMOUS)
+    assert (context.read(variable).shape, context.evaluate("VarIsInitializedOp", variable)) == ((0,), [False])
+
+
 def test_a_stateful_kernel_lasts_as_long_as_its_context(stock, worker):
     def draws(context):
         return [context.evaluate("RandomUniform", [2], T=tf.int32, dtype=F, seed=1, seed2=2)[0] for _ in range(3)]

@@ -6,9 +6,9 @@ from harness.tasks import Daemon, Stock, free_addresses
 
 
 class Cluster:
-    def __init__(self, ps=2, workers=1, kind=Daemon):
+    def __init__(self, ps=2, workers=1, ps_kind=Daemon, worker_kind=Stock):
         addresses = free_addresses(ps + workers)
-        self.spec, self.kinds = {"ps": addresses[:ps], "worker": addresses[ps:]}, {"ps": kind, "worker": Stock}
+        self.spec, self.kinds = {"ps": addresses[:ps], "worker": addresses[ps:]}, {"ps": ps_kind, "worker": worker_kind}
         self.tasks, self._stack = {}, contextlib.ExitStack()
 
     def start_task(self, job, index):

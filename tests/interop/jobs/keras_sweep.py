@@ -145,7 +145,9 @@ def metric(kinds, strategy, _):
     data = random_data(x=(4,), y=(2, (3,)))
     with strategy.scope():
         model = keras.Sequential([keras.Input([4]), layers.Dense(3, "sigmoid")])
-        model.compile(optimizers.SGD(0.1), "mse", weighted_metrics=kinds())
+        model.compile(
+            optimizers.SGD(0.1), "mse", kinds(), weighted_metrics=[metrics.AUC(5), metrics.MeanAbsoluteError()]
+        )
     return fit(model, batches(data["x"], data["y"].astype(np.float32), data["x"][:, 0]), epochs=2)
 
 
