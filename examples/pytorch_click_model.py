@@ -13,10 +13,11 @@ from concurrent.futures import ProcessPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
-import paramd
-import paramd.torch
 import torch
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+import paramd
+import paramd.torch
 
 DIM, HISTORY, BATCH, DENSE_RATE = 16, 5, 256, 0.1
 

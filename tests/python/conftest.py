@@ -4,9 +4,9 @@ import contextlib
 import itertools
 import os
 
-import paramd
 import pytest
 
+import paramd
 from harness.tasks import Daemon
 
 # Under ASan this process has the runtime preloaded, and Python's own leaks are not looked for. The daemons' are.

@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+
 import paramd
 
 MASK = 2**64 - 1

@@ -15,12 +15,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
-import paramd
 import pytest
 from numpy.testing import assert_array_equal
-from paramd import _library
 
+import paramd
 from harness.tasks import ROOT, wait_for
+from paramd import _library
 
 
 def run_python(source, *arguments):

@@ -4,12 +4,12 @@ import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import paramd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from table_model import TableModel, shard_of
 
+import paramd
 from harness.tasks import wait_for
+from table_model import TableModel, shard_of
 
 OPTIMIZERS = [
     paramd.SGD(0.1),

@@ -1,9 +1,10 @@
 """The HashEmbedding ops in graphs of one's own, where libparamd neither checks nor deduplicates the keys."""
 
 import numpy as np
-import paramd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+
+import paramd
 from table_model import TableModel, shard_of
 
 OUTPUTS = {"Create": 1, "Lookup": 1, "PooledLookup": 1, "Export": 4, "Sweep": 1, "Stats": 5}

@@ -8,12 +8,12 @@ import sys
 
 import grpc
 import numpy as np
-import paramd
-import paramd.torch
 import pytest
 import torch
 from torch.testing import assert_close
 
+import paramd
+import paramd.torch
 from harness.tasks import ROOT
 
 VOCABULARY, DIM = 200, 8
