@@ -15,6 +15,7 @@ from torch.testing import assert_close
 import paramd
 import paramd.torch
 from harness.tasks import ROOT
+from test_docs import run_examples
 
 VOCABULARY, DIM = 200, 8
 OPTIMIZERS = {
@@ -165,3 +166,7 @@ def test_the_example_learns_from_two_processes():
     output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, text=True, timeout=600, check=True).stdout
     assert float(re.search(r"held-out AUC: (\S+)", output)[1]) > 0.68
     assert "after 300 pushes" in output
+
+
+def test_the_example_in_the_manual():
+    assert run_examples("pytorch.md")["table"].export().keys.tolist() == [3, 42, 10**15]

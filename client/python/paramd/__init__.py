@@ -30,6 +30,7 @@ from paramd._errors import (
     Unimplemented,
 )
 from paramd._graph import Graph, Shape
+from paramd._group import Group
 from paramd._rules import FTRL, SGD, Adagrad, Adam, Normal, RowwiseAdagrad, Uniform
 from paramd._variable import Variable
 
@@ -51,6 +52,7 @@ __all__ = [
     "FailedPrecondition",
     "ForkError",
     "Graph",
+    "Group",
     "Internal",
     "InvalidArgument",
     "Normal",

@@ -97,11 +97,16 @@ class Client:
         fetches: str | Iterable[str] = (),
         targets: str | Iterable[str] = (),
         clear_devices: bool = False,
+        collective_key: int = 0,
     ) -> "Subgraph":
-        """Compiles the part of a Graph, or of a binary GraphDef, that the fetches and targets need."""
+        """Compiles the part of a Graph, or of a binary GraphDef, that the fetches and targets need.
+
+        A graph with collective ops needs a `collective_key`: any number but 0, the same on all members.
+        """
         graph_def, fetched = graph.graph_def() if isinstance(graph, Graph) else graph, _names(fetches)
         lists = texts(_names(feeds)), texts(fetched), texts(_names(targets))
         spec, pointer = SubgraphSpec(None, graph_def, len(graph_def), *lists, clear_devices), c_void_p()
+        spec.collective_key = int64(collective_key, "collective_key")
         with self._handle as client:
             check(lib().pd_register(client, byref(spec), byref(pointer)))
         return Subgraph(self, pointer, dict(graph._feed_types) if isinstance(graph, Graph) else {}, fetched)

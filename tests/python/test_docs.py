@@ -1,0 +1,22 @@
+"""The examples in the manual run as they are printed."""
+
+import re
+
+import pytest
+
+import paramd
+from harness.tasks import ROOT
+
+
+def run_examples(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    names = {}
+    exec("".join(blocks), names)
+    return names
+
+
+@pytest.mark.parametrize("page", ["python.md", "embedding.md"])
+def test_examples(page):
+    table = run_examples(page)["table"]
+    assert isinstance(table, paramd.EmbeddingTable)
+    assert (table.stats().rows, table.stats().step) == (2, 1)
