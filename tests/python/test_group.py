@@ -57,3 +57,19 @@ def test_a_difference_is_named_and_the_group_recovers(on_all):
         assert isinstance(error, paramd.InvalidArgument) and "[4]" in str(error) and "[5]" in str(error)
     assert list(map(type, on_all(lambda group, _: group.barrier()))) == [paramd.Aborted] * 3
     assert on_all(lambda group, rank: group.all_reduce(rank)) == [3] * 3
+
+
+def test_a_member_that_rejoins_makes_all_start_again(on_all):
+    assert on_all(lambda group, _: group.barrier()) == [None] * 3
+    on_all(lambda group, rank: rank == 1 and group.rejoin())
+
+    def is_aborted(group, _):
+        for _ in range(2):  # a call that was already under way fails first
+            with pytest.raises(paramd.Error) as raised:
+                group.barrier()
+            if raised.type is paramd.Aborted:
+                return True
+        return False
+
+    assert on_all(is_aborted) == [True] * 3
+    assert on_all(lambda group, rank: group.all_reduce(rank)) == [3] * 3

@@ -116,9 +116,11 @@ _in_flight: dict[int, Callable[[int | None, int | None], None]] = {}
 _numbers = itertools.count(1)
 
 
-@DONE
-def on_done(context: int, status: int | None, result: int | None) -> None:
+def _end_call(context: int, status: int | None, result: int | None) -> None:
     _in_flight.pop(context)(status, result)
+
+
+on_done = DONE(_end_call)
 
 
 class Result:

@@ -172,6 +172,11 @@ class Subgraph:
         """As `run`, but returns at once. The arrays are not copied, so leave them alone until it is done."""
         return self._prepare(feeds or {}, out or {}, timeout, step).future(cancellable=True)
 
+    def request_new_sequence(self) -> None:
+        """For a graph with a collective key; see Group.rejoin."""
+        with self._graph as graph:
+            lib().pd_request_new_sequence(graph)
+
     def deregister(self) -> None:
         """Removes the graph from the daemon, for all of its users."""
         with self._graph as graph:
@@ -198,7 +203,7 @@ class Subgraph:
         spec.contents = values  # keeps the arrays alive
         if buffers:
             spec.buffers = (FetchBuffer * len(buffers))(
-                *((text(name), array.ctypes.data, array.nbytes) for name, array in buffers.items())
+                *(FetchBuffer(text(name), array.ctypes.data, array.nbytes) for name, array in buffers.items())
             )
         if step:
             spec.step_id, spec.graph_count = int64(step[0], "the step's id"), step[1]

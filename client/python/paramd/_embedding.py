@@ -16,7 +16,7 @@ from paramd._calls import Call, Handle
 from paramd._client import Client
 from paramd._library import TableKeys, TableRows, TableSpec, check, int64, lib, milliseconds, text
 from paramd._rules import SGD, Normal, Optimizer, Uniform
-from paramd._values import as_array, check_buffer
+from paramd._values import Array, as_array, check_buffer
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -214,7 +214,7 @@ class EmbeddingTable:
         shape = (*batch.shape, self.dim)
         values = np.empty(shape, np.float32) if out is None else out
         check_buffer(values, "out")
-        if (values.dtype, values.shape) != (np.float32, shape):
+        if values.dtype != np.float32 or values.shape != shape:
             raise ValueError(f"out must be float32 of shape {shape}, not {values.dtype} of shape {values.shape}")
 
         def begin(context: int, _: c_void_p) -> Any:
@@ -241,7 +241,8 @@ class EmbeddingTable:
     def assign(self, keys: ArrayLike, values: ArrayLike, state: ArrayLike | None = None, step: int = 0) -> None:
         """Sets rows. Without `state` their optimizer starts afresh. The count of pushes moves forward to `step`."""
         ids = as_keys(keys)
-        arrays = [ids.reshape(ids.size), _floats(values, (*ids.shape, self.dim), "values").reshape(ids.size, self.dim)]
+        arrays: list[Array] = [ids.reshape(ids.size)]
+        arrays += [_floats(values, (*ids.shape, self.dim), "values").reshape(ids.size, self.dim)]
         if state is not None:
             arrays.append(_floats(state, (*ids.shape, self.state_size), "state").reshape(ids.size, self.state_size))
         page_size = self._page_size()

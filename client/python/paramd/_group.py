@@ -51,6 +51,10 @@ class Group:
         """Returns once all members have called it."""
         self.all_reduce(np.int32(0))
 
+    def rejoin(self) -> None:
+        """For a worker that starts while the others may be under way: its next call makes all get Aborted."""
+        self._subgraph("CollectiveGatherV2", np.dtype(np.int32)).request_new_sequence()
+
     def _subgraph(self, op: str, dtype: np.dtype[Any], **attrs: Any) -> Subgraph:
         signature = (op, dtype, *attrs.values())
         if signature not in self._subgraphs:

@@ -133,6 +133,7 @@ _FUNCTIONS: dict[str, tuple[Any, ...]] = {
     "pd_register": (_STATUS, _P, _P, _P),
     "pd_subgraph_open": (_STATUS, _P, c_char_p, _P),
     "pd_subgraph_handle": (c_char_p, _P),
+    "pd_request_new_sequence": (None, _P),
     "pd_deregister": (_STATUS, _P),
     "pd_subgraph_free": (None, _P),
     "pd_result_count": (c_size_t, _P),

@@ -116,7 +116,8 @@ def dtype_of(value: Value) -> np.dtype[Any]:
     if value.dtype in (_STRING, _RESOURCE):
         return np.dtype(object)
     if value.dtype == _BFLOAT16:  # NumPy has none of its own
-        return np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+        bfloat16: type[np.generic] = importlib.import_module("ml_dtypes").bfloat16
+        return np.dtype(bfloat16)
     return _DTYPES[value.dtype]
 
 
