@@ -18,14 +18,14 @@
 PD_MUST_USE pd_status *pd_mesh_reach(pd_collectives *collectives, const pd_member *member);
 
 // These do nothing, or fail the share, if the peer is not known. They borrow `reason`.
-void pd_mesh_push(pd_share *share, uint64_t peer, pd_slot slot, pd_slice slice);
-void pd_mesh_abandon(pd_collectives *collectives, uint64_t peer, int64_t step_id, pd_status *reason,
+void pd_mesh_push(pd_share *share, uint64_t incarnation, pd_slot slot, pd_slice slice);
+void pd_mesh_abandon(pd_collectives *collectives, uint64_t incarnation, int64_t step_id, pd_status *reason,
                      pd_failure_news news);
-void pd_mesh_probe(pd_collectives *collectives, uint64_t peer, const pd_instance_key *key);
-void pd_mesh_drop(pd_collectives *collectives, uint64_t peer, pd_status *reason);
+void pd_mesh_probe(pd_collectives *collectives, uint64_t incarnation, const pd_instance_key *key);
+void pd_mesh_drop(pd_collectives *collectives, uint64_t incarnation, pd_status *reason);
 
 // When its latest frame came, to within a tick; or 0.
-int64_t pd_mesh_last_heard(pd_collectives *collectives, uint64_t peer);
+int64_t pd_mesh_last_heard(pd_collectives *collectives, uint64_t incarnation);
 
 void pd_mesh_tick(pd_collectives *collectives, int64_t now);
 
