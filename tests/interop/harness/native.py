@@ -195,7 +195,7 @@ class StarClient(GrpcClient):
             while self.arrived[call].empty():
                 self._read_frame()
             kind, meta, payload = self.arrived[call].get()
-            if kind == DONE and meta:
+            if kind == DONE and meta.startswith(b"\x08"):  # a code
                 raise StarError(meta[1], meta[read_varint(meta, 3)[1] :].decode())
             if kind == DONE:
                 return
