@@ -87,6 +87,8 @@ static pd_status *load_key(pd_tls *tls, const pd_tls_files *files) {
 static pd_status *load(pd_tls *tls, const pd_tls_files *files, pd_tls_side side) {
   PD_REQUIRE(!files->certificate == !files->key && (files->key || side == PD_TLS_CLIENT),
              "TLS needs both a certificate and its key");
+  // gRPC's own threads use OpenSSL too, and may outlast a clean-up at exit.
+  OPENSSL_init_ssl(OPENSSL_INIT_NO_ATEXIT, NULL);
   ERR_clear_error();
   SSL_CTX *context = tls->context = SSL_CTX_new(TLS_method());
   if (!context) return pd_error(PD_INTERNAL, "cannot set up TLS: %s", pd_tls_take_error());

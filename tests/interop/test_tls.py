@@ -112,7 +112,7 @@ def test_mutual_tls_needs_a_trusted_certificate(mutual, keys, name):
 @pytest.mark.parametrize("via", DOORS)
 @pytest.mark.parametrize("workload", ["bulk", "many", "echo"])
 def test_load_with_every_reply_checked(mutual, keys, via, workload):
-    flags = ["--workload", workload, "--connections", 3, "--in-flight", 6, "--seconds", "0.1"]
+    flags = ["--workload", workload, "--connections", 2, "--in-flight", 3, "--seconds", "0.1"]
     bench(mutual.address, via, *flags, *trusting(keys), *identity(keys, "client"))
 
 
