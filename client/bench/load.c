@@ -10,6 +10,7 @@
 
 #define TICK (20 * PD_MILLISECOND)  // also how long a slot rests after an error
 #define PROGRESS_PERIOD PD_SECOND
+// Since the last answer: a daemon that is short of memory works through its line at its own pace.
 #define DRAIN_TIME (10 * PD_SECOND)
 
 typedef struct load {
@@ -199,8 +200,12 @@ pd_status *pd_bench_run_load(pd_bench_targets *targets, const volatile sig_atomi
   prctl(PR_SET_TIMERSLACK, 1);
   pthread_mutex_lock(&own.mutex);
   drive_locked(&own, interrupted);
-  while (own.free_slots.count < count && pd_now() < own.end + (*interrupted ? PD_SECOND : DRAIN_TIME)) {
+  int64_t last_answer = own.end;
+  while (own.free_slots.count < count &&
+         pd_now() < (*interrupted ? own.end + PD_SECOND : last_answer + DRAIN_TIME)) {
+    size_t answered = own.free_slots.count;
     pd_condition_wait_for(&own.slot_freed, &own.mutex, TICK);
+    if (own.free_slots.count > answered) last_answer = pd_now();
   }
   if (own.free_slots.count < count && !totals->first_error) {
     totals->first_error =
