@@ -31,6 +31,10 @@ def test_cases(group):
     assert_cases_same_as_stock("keras_sweep.py", *group)
 
 
+def test_other_uses_of_a_ps():
+    assert_cases_same_as_stock("strategy_cases.py")
+
+
 def test_the_example_in_the_manual_learns(tmp_path):
     blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/keras.md").read_text(), re.DOTALL))
     (tmp_path / "train.py").write_text(blocks["python"])

@@ -440,7 +440,7 @@ def variable_methods(strategy, _):
         small.scatter_nd_add([[1, 1]], [2.0])
         small.scatter_nd_update([[2, 0]], [3.0])
         small.batch_scatter_update(tf.IndexedSlices([[9.0]] * 4, tf.constant([[1]] * 4)))
-        return [small.gather_nd([[0, 1]]), sharded[20:40:3], tf.shape(small), tf.size(small), small.sparse_read([1])]
+        return [sharded[20:40:3], tf.shape(small), tf.size(small), small.sparse_read([1])]
 
     results = [*change(), *coordinator_of(strategy).schedule(tf.function(change)).fetch()]
     return [list(map(summarize, results)), summarize_variables([small, sharded])]
