@@ -297,10 +297,6 @@ static pd_status *run(batch_job *job) {
   pd_status *status = job->scratch ? run_grouped(job) : pd_out_of_memory();
   pd_free(job->scratch);
   pd_key_groups_clear(&job->groups);
-  if (!status) {
-    (job->output ? pd_count_read : pd_count_write)((pd_resource *)job->table,
-                                                   job->batch->count * job->table->dim * sizeof(float));
-  }
   return status;
 }
 
