@@ -4,7 +4,7 @@ export ASAN_OPTIONS := detect_leaks=1:allocator_may_return_null=1
 export UBSAN_OPTIONS := print_stacktrace=1
 export TSAN_OPTIONS := halt_on_error=1:allocator_may_return_null=1
 
-.PHONY: test test-unit test-interop test-programs test-slow test-asan test-tsan bench bench-scale lint lint-tools format
+.PHONY: test test-unit test-interop test-programs test-slow test-asan test-tsan lint lint-tools format
 
 test: ## run the unit and interop tests, installing what they need
 	@$(MAKE) test-programs
@@ -31,12 +31,6 @@ test-asan: ## run both under ASan and UBSan
 test-tsan: ## run the unit tests under TSan
 	@$(MAKE) MODE=tsan build/tsan/bin/unit-tests
 	build/tsan/bin/unit-tests
-
-bench: all ## compare CPU per step with a stock TensorFlow ps; ARGS picks workloads
-	PYTHONPATH=tests/interop "$$(deploy/python-env tf)" -B tests/bench/cost.py $(ARGS)
-
-bench-scale: all ## measure memory over many steps and sessions, and cost with several workers
-	PYTHONPATH=tests/interop "$$(deploy/python-env tf)" -B tests/bench/scale.py
 
 # ---- Linting ----
 

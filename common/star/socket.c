@@ -83,12 +83,16 @@ void pd_star_link_close(pd_star_link *link) {
   *link = (pd_star_link){.socket = -1};
 }
 
+// A small call is one piece each way, for which the kernel has cheaper entries.
 ssize_t pd_star_link_read(const pd_star_link *link, const struct iovec *spaces, int count) {
-  return link->tls ? pd_tls_stream_read(link->tls, spaces, count) : readv(link->socket, spaces, count);
+  if (link->tls) return pd_tls_stream_read(link->tls, spaces, count);
+  return count == 1 ? recv(link->socket, spaces->iov_base, spaces->iov_len, 0)
+                    : readv(link->socket, spaces, count);
 }
 
 ssize_t pd_star_link_write(const pd_star_link *link, struct iovec *pieces, int count) {
   if (link->tls) return pd_tls_stream_write(link->tls, pieces, count);
+  if (count == 1) return send(link->socket, pieces->iov_base, pieces->iov_len, MSG_NOSIGNAL | MSG_DONTWAIT);
   return sendmsg(link->socket, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = (size_t)count},
                  MSG_NOSIGNAL | MSG_DONTWAIT);
 }

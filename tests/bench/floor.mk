@@ -1,1 +1,0 @@
-$(BUILD)/bin/floor: $(call objects_of,tests/bench/floor.c) $(COMMON_OBJECTS)
