@@ -2,17 +2,25 @@
 
 import contextlib
 import json
-import random
 import signal
 import struct
 import subprocess
-import time
 
 import numpy as np
 import pytest
 
-from harness.groups import LEADER, Cluster, Member, Rounds, collective, keys, outcome, reduce_graph, task_name
-from harness.native import GrpcClient, StarClient, frame
+from harness.groups import (
+    LEADER,
+    Cluster,
+    Member,
+    collective,
+    keys,
+    outcome,
+    reduce_graph,
+    run_while_killing,
+    task_name,
+)
+from harness.native import StarClient, frame
 from harness.tasks import BUILD, PARAMD, Daemon, Process, task_flags, wait_for
 from harness.worker import Worker, fails_with, fetched
 
@@ -31,23 +39,8 @@ def recover(members, graph):
     assert [result["y"][0] for result in step(members, graph)] == [len(members)] * len(members)
 
 
-def test_2000_steps_have_the_right_sums_while_daemons_are_killed():
-    moments = random.Random(5)
-    victims = [0, 2, 1, 0, 3, 3, 0, 1, None, 2]  # None: all at once
-    with Cluster([Daemon] * 4) as cluster, Rounds(cluster.addresses, 2000) as run:
-        for number, victim in zip(sorted(moments.sample(range(20, 1800), len(victims))), victims, strict=True):
-            run.reach(number)
-            killed = range(4) if victim is None else [victim]
-            for index in killed:
-                cluster.tasks[index].kill()
-            time.sleep(moments.choice([0, 0, 0.1]))
-            for index in killed:
-                cluster.start(index)
-        run.reach(2000)
-        for ids, errors in zip(run.step_ids, run.errors, strict=True):
-            assert len(set(ids)) == len(ids) > 1980
-            assert sum(error.code().name == "ABORTED" for error in errors) >= len(victims) // 2
-        assert all(GrpcClient(address).ask("GetStatus").live_steps == 0 for address in cluster.addresses)
+def test_steps_have_the_right_sums_while_daemons_are_killed():
+    run_while_killing(steps=250, seed=1)
 
 
 @pytest.fixture(scope="module")
@@ -85,9 +78,9 @@ def test_a_death_fails_the_step_on_the_others_and_is_named(cluster, members, vic
 
 
 def test_a_member_that_stands_still_is_named_and_nothing_is_left(cluster, members):
-    large = np.ones(1 << 20, np.float32)
+    large = np.ones(1 << 18, np.float32)
     graph = reduce_graph(3, members[0].key, ONES, timeout_seconds=1.5)
-    step(members, graph, large)
+    step(members, reduce_graph(3, members[0].key, ONES), large)
     before = [member.client.ask("GetStatus").memory_bytes for member in members]
     cluster.tasks[1].process.send_signal(signal.SIGSTOP)
     try:

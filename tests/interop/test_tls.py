@@ -14,9 +14,10 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from harness.graphs import Graph
+from harness.groups import Cluster
 from harness.load import DOORS, bench, paramctl
 from harness.native import GrpcClient
-from harness.tasks import PARAMD, ROOT, Daemon, environment, free_addresses
+from harness.tasks import BUILD, PARAMD, ROOT, Daemon, environment, free_addresses
 from harness.worker import message
 
 HELLO = b"PDST" + struct.pack("<HH", 1, 1)
@@ -179,3 +180,10 @@ def test_bad_files_are_named(keys):
         command = [PARAMD, "--check-config", *flags.split()]
         done = subprocess.run(command, capture_output=True, text=True, cwd=keys, env=environment())
         assert done.returncode == 2 and cause in done.stderr, done.stderr
+
+
+def test_the_members_of_a_collective_group_use_tls(keys):
+    with Cluster([Daemon] * 3, *mutual_flags(keys), *trusting(keys)) as cluster:
+        command = [BUILD / "bin/paramd-bench", "--workload", "allreduce", "--target", ",".join(cluster.addresses)]
+        command += ["--sizes", "4K,2M", "--seconds", "0.05", *identity(keys, "client"), *trusting(keys)]
+        subprocess.run(command, check=True, timeout=90)

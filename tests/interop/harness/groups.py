@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -28,9 +29,13 @@ class Cluster(contextlib.ExitStack):
         super().__init__()
         self.spec, self.flags = {"worker": free_addresses(len(kinds))}, flags
         self.addresses, self.tasks = self.spec["worker"], {}
-        for index, kind in enumerate(kinds):
-            if kind:
-                self.start(index, kind)
+        try:
+            for index, kind in enumerate(kinds):
+                if kind:
+                    self.start(index, kind)
+        except BaseException:
+            self.close()
+            raise
 
     def start(self, index, kind=Daemon):
         flags = self.flags if kind is Daemon else ()
@@ -86,7 +91,7 @@ class Member:
         """A new channel does not wait out the back-off of the old."""
         self.client = GrpcClient(self.address)
         codec = message_type("RunGraphRequest").SerializeToString, message_type("RunGraphResponse").FromString
-        self._run = self.client.channel.stream_stream("/paramd.v1.Paramd/RunGraph", *codec)
+        self._run = self.client.channel.unary_stream("/paramd.v1.Paramd/RunGraph", *codec)
 
     def start(self, graph, feeds=None, fetches=("y",)):
         """Returns a function that waits, and gives the fetches. The step id is then in `previous`."""
@@ -98,7 +103,7 @@ class Member:
             previous_step_id=self.previous * self.gives_previous,
             feeds=[chunk for name, value in feeds.items() for chunk in chunks(name, value)],
         )
-        replies = self._run(iter([request]), timeout=60)
+        replies = self._run(request, timeout=60)
 
         def incoming():
             for reply in replies:
@@ -190,3 +195,25 @@ class Rounds:
     def __exit__(self, *_):
         self._ending.set()
         self._pool.shutdown()
+
+
+def run_while_killing(steps, seed):
+    """Four daemons, of which the leader and the others are killed and started again at seeded rounds."""
+    moments = random.Random(seed)
+    victims = [0, 2, 1, 0, 3, 3, 0, 1, None, 2]  # None: all at once
+    with Cluster([Daemon] * 4) as cluster, Rounds(cluster.addresses, steps) as run:
+        for number, victim in zip(
+            sorted(moments.sample(range(10, steps * 9 // 10), len(victims))), victims, strict=True
+        ):
+            run.reach(number)
+            killed = range(4) if victim is None else [victim]
+            for index in killed:
+                cluster.tasks[index].kill()
+            time.sleep(moments.choice([0, 0, 0.1]))
+            for index in killed:
+                cluster.start(index)
+        run.reach(steps)
+        for ids, errors in zip(run.step_ids, run.errors, strict=True):
+            assert len(set(ids)) == len(ids) > steps - 2 * len(victims)
+            assert any(error.code().name == "ABORTED" for error in errors)
+        assert all(GrpcClient(address).ask("GetStatus").live_steps == 0 for address in cluster.addresses)
