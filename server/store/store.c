@@ -9,9 +9,13 @@ struct pd_store {
   atomic_int refs;
   pthread_rwlock_t lock;
   pd_table resources;  // holds a reference to each
-  pthread_mutex_t anonymous_mutex;
-  pd_table anonymous;  // holds none: each leaves when its last reference goes
 };
+
+// Those of all stores, since one may outlive its store. It holds no references: each leaves with its last.
+static struct {
+  pthread_mutex_t mutex;
+  pd_table by_key;
+} anonymous = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 
 pd_status *pd_resource_init(pd_resource *resource, const pd_resource_kind *kind, const pd_resource_key *key) {
   *resource = (pd_resource){.refs = 1, .kind = kind, .key = *key};
@@ -24,12 +28,10 @@ void pd_resource_release(void *resource) {
   pd_resource *own = resource;
   if (!own || atomic_fetch_sub(&own->refs, 1) != 1) return;
   pd_census_remove(own);
-  pd_store *store = own->known_to;
-  if (store) {
-    pthread_mutex_lock(&store->anonymous_mutex);
-    pd_table_remove(&store->anonymous, &own->entry);
-    pthread_mutex_unlock(&store->anonymous_mutex);
-    pd_store_free(store);
+  if (own->known_to) {
+    pthread_mutex_lock(&anonymous.mutex);
+    pd_table_remove(&anonymous.by_key, &own->entry);
+    pthread_mutex_unlock(&anonymous.mutex);
   }
   pd_free((char *)own->key.container.data);
   pd_free((char *)own->key.name.data);
@@ -45,9 +47,7 @@ pd_status *pd_resource_made(pd_resource *resource, pd_status *status, pd_resourc
 pd_status *pd_store_new(pd_store **out_store) {
   *out_store = pd_malloc(sizeof **out_store);
   if (!*out_store) return pd_out_of_memory();
-  **out_store = (pd_store){.refs = 1,
-                           .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
-                           .anonymous_mutex = PTHREAD_MUTEX_INITIALIZER};
+  **out_store = (pd_store){.refs = 1, .lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP};
   return NULL;
 }
 
@@ -75,7 +75,6 @@ pd_store *pd_store_retain(pd_store *store) {
 void pd_store_free(pd_store *store) {
   if (!store || atomic_fetch_sub(&store->refs, 1) != 1) return;
   release_chain(pd_table_drain(&store->resources));
-  pd_table_drain(&store->anonymous);
   pthread_rwlock_destroy(&store->lock);
   pd_free(store);
 }
@@ -97,20 +96,20 @@ static pd_resource *find_locked(const pd_table *table, const pd_resource_key *ke
 
 void pd_store_introduce(pd_store *store, pd_resource *resource) {
   pd_census_add(resource, (pd_bytes){0});
-  resource->known_to = pd_store_retain(store);
-  pthread_mutex_lock(&store->anonymous_mutex);
-  pd_table_insert(&store->anonymous, &resource->entry, hash_key(&resource->key));
-  pthread_mutex_unlock(&store->anonymous_mutex);
+  resource->known_to = store;
+  pthread_mutex_lock(&anonymous.mutex);
+  pd_table_insert(&anonymous.by_key, &resource->entry, hash_key(&resource->key));
+  pthread_mutex_unlock(&anonymous.mutex);
 }
 
 static pd_resource *find_anonymous(pd_store *store, const pd_resource_key *key, uint64_t hash) {
-  pthread_mutex_lock(&store->anonymous_mutex);
-  pd_resource *found = find_locked(&store->anonymous, key, hash);
+  pthread_mutex_lock(&anonymous.mutex);
+  pd_resource *found = find_locked(&anonymous.by_key, key, hash);
   // One without references is on its way out.
-  int refs = found ? found->refs : 0;
+  int refs = found && found->known_to == store ? found->refs : 0;
   while (refs && !atomic_compare_exchange_weak(&found->refs, &refs, refs + 1)) {
   }
-  pthread_mutex_unlock(&store->anonymous_mutex);
+  pthread_mutex_unlock(&anonymous.mutex);
   return refs ? found : NULL;
 }
 

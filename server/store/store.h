@@ -40,7 +40,7 @@ struct pd_resource {
   pd_resource_key key;  // its texts are owned and terminated
   pd_table_entry entry;
   pd_census_entry census;
-  pd_store *known_to;  // see pd_store_introduce
+  const pd_store *known_to;  // see pd_store_introduce; only compared
   void (*on_removed)(
       pd_resource *resource);  // optional: called, with no lock held, once it has lost its name
 };
@@ -72,7 +72,8 @@ PD_MUST_USE pd_resource *pd_store_find(pd_store *store, const pd_resource_key *k
 PD_MUST_USE pd_resource *pd_store_add(pd_store *store, pd_resource *resource);
 
 // Lets pd_store_find find an anonymous resource, which is in no store, for as long as something else keeps it
-// alive. Its key must be unique, and no other thread may have it yet. Nothing else here sees it.
+// alive. Its key must be unique in the process, and no other thread may have it yet. Nothing else here sees
+// it.
 void pd_store_introduce(pd_store *store, pd_resource *resource);
 
 // New references to all its resources, in no order. Give the list to pd_resource_list_clear.
