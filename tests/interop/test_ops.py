@@ -1,5 +1,6 @@
 """Every registered op against stock TensorFlow: its declaration, and its results on the cases in op_cases/."""
 
+import concurrent.futures
 import importlib
 from pathlib import Path
 
@@ -57,11 +58,14 @@ def test_results_are_tensorflows(name, stock, worker):
         return
     op, problems, successes = differential.Op(name), [], 0
     assert name in differential.GENERATORS, f"{name} has no case in op_cases/"
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), concurrent.futures.ThreadPoolExecutor(1) as beside:
         for case in (case for generator in differential.GENERATORS[name] for case in generator(op)):
-            expected = case.refused_with or differential.outcome(stock, op, case)
+            # Each task works while Python talks to the other.
+            asked = None if case.refused_with else beside.submit(differential.outcome, stock, op, case)
+            actual = differential.outcome(worker, op, case)
+            expected = case.refused_with or asked.result()
             successes += not isinstance(expected, str)
-            if problem := differential.disagreement(expected, differential.outcome(worker, op, case), case.tolerance):
+            if problem := differential.disagreement(expected, actual, case.tolerance):
                 problems.append(f"{case}: {problem}")
     if problems:
         pytest.fail(f"{name}: {len(problems)} cases differ:\n" + "\n".join(problems[:6]), pytrace=False)
