@@ -2,8 +2,9 @@
 
     make bench-observe ARGS="[--rounds N] [WORKLOAD ...]"
 
-The workloads are those of cost.py. The baseline is a build with the hooks compiled away. `idle` is the real daemon with
---http; `expensive` and `all` are the same while it records a profile. A scrape of /metrics is counted by itself.
+The workloads are those of cost.py. The baseline is a build with the hooks compiled away. `idle` is the real daemon,
+which always keeps its metrics; `expensive` and `all` are the same while it records a profile. What --http adds goes by
+the second and not by the step, so it is counted apart: a scrape of /metrics, and the health probe of each second.
 """
 
 import argparse
@@ -12,6 +13,7 @@ import re
 import statistics
 import subprocess
 import tempfile
+import time
 import urllib.request
 from pathlib import Path
 
@@ -22,8 +24,8 @@ from harness.tasks import BUILD, Process, free_addresses, task_flags
 from harness.worker import Worker
 
 # Cheap nodes are timed in one run out of 64, so these are multiples of that.
-STEPS = {"chain": 512, "echo": 512, "counter": 256}
-DEFAULT_STEPS, SCRAPES = 64, 20
+STEPS = {"chain": 128, "echo": 128}
+DEFAULT_STEPS, SCRAPES = 64, 5
 LEVELS = {"expensive": b"", "all": b"\x08\x01"}  # StartProfileRequest
 
 
@@ -69,7 +71,7 @@ def running(name, program, *flags):
 
 
 def compare(name, rounds):
-    with running(name, "paramd-unobserved") as (_, bare), running(name, "paramd", "--http", "0") as (ps, real):
+    with running(name, "paramd-unobserved") as (_, bare), running(name, "paramd") as (ps, real):
         channel = Worker(ps.address).channel
 
         def profiled(level):
@@ -79,13 +81,20 @@ def compare(name, rounds):
             return count
 
         counts = [(bare(), real(), profiled("expensive"), profiled("all")) for _ in range(rounds)]
-        url = ps.wait_for_log(r"status page is at (\S+)")[1] + "metrics"
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        scrape = ps.count(lambda: opener.open(url).read(), SCRAPES)
     baseline, *others = map(statistics.median, zip(*counts, strict=True))
     spread = (max(row[0] for row in counts) - min(row[0] for row in counts)) / baseline
     changes = "".join(f"{count / baseline - 1:+11.2%}" for count in others)
-    print(f"{name:8}{baseline:12,.0f}{spread:9.2%}{changes}{scrape:12,.0f}", flush=True)
+    print(f"{name:8}{baseline:12,.0f}{spread:9.2%}{changes}", flush=True)
+
+
+def count_http():
+    with Counted("paramd", "--listen", "127.0.0.1:0", "--http", "0") as ps:
+        url = ps.wait_for_log(r"status page is at (\S+)")[1] + "metrics"
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        ps.control("--instr=on")
+        second = ps.count(lambda: time.sleep(1), SCRAPES)
+        scrape = ps.count(lambda: opener.open(url).read(), SCRAPES)
+    print(f"--http: {second:,.0f} for an idle second, and {scrape:,.0f} for a scrape of an empty daemon")
 
 
 def main():
@@ -93,9 +102,10 @@ def main():
     parser.add_argument("workloads", nargs="*", default=["chain", "sparse"], help=" ".join(WORKLOADS))
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
-    print("workload    baseline   spread       idle  expensive        all  one scrape")
+    print("workload    baseline   spread       idle  expensive        all")
     for name in args.workloads:
         compare(name, args.rounds)
+    count_http()
 
 
 if __name__ == "__main__":
