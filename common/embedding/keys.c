@@ -5,41 +5,56 @@
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 
-#define REPEAT UINT32_MAX  // in place of the part of a key that has appeared before
+// Distinct keys are numbered from 1, in the order of their first appearance.
+typedef struct numbering {
+  uint32_t count;
+  int64_t *keys;      // by number
+  uint32_t *repeats;  // by number: how often it appears
+  uint32_t *places;   // by number: its part, and then its place in the groups
+  uint32_t *numbers;  // by position
+  uint32_t *slots;    // a hash table of numbers
+  size_t mask;
+} numbering;
 
-// Goes backwards, so that each chain runs forwards. `heads` has 2^bits slots.
-static void chain_repeats(pd_key_groups *groups, const int64_t *keys, uint32_t count, uint32_t *heads,
-                          int bits, uint32_t *parts_at) {
+// Whether a key is new cannot be predicted, so nothing branches on that: an empty slot leads to keys[0],
+// which is made to match.
+static void number_keys(numbering *out, const int64_t *keys, uint32_t count) {
   const uint64_t salt = pd_random_id();  // so that no choice of keys is slow
-  const size_t mask = ((size_t)1 << bits) - 1;
-  memset(heads, 0xFF, (mask + 1) * sizeof *heads);
-  for (uint32_t at = count; at-- > 0;) {
-    size_t slot = pd_key_mix((uint64_t)keys[at] ^ salt) & mask;
-    while (heads[slot] != PD_NO_POSITION && keys[heads[slot]] != keys[at]) slot = (slot + 1) & mask;
-    groups->next[at] = heads[slot];
-    if (heads[slot] != PD_NO_POSITION) parts_at[heads[slot]] = REPEAT;
-    parts_at[at] = 0;
-    heads[slot] = at;
+  numbering own = *out;
+  for (uint32_t at = 0; at < count; at++) {
+    int64_t key = keys[at];
+    own.keys[0] = own.keys[own.count + 1] = key;
+    size_t slot = pd_key_mix((uint64_t)key ^ salt) & own.mask;
+    while (own.keys[own.slots[slot]] != key) slot = (slot + 1) & own.mask;
+    uint32_t is_new = own.slots[slot] == 0;
+    own.count += is_new;
+    uint32_t number = own.slots[slot] + is_new * own.count;
+    own.slots[slot] = own.numbers[at] = number;
+    own.repeats[number]++;
   }
+  out->count = own.count;
 }
 
-static void sort_by_part(pd_key_groups *groups, const int64_t *keys, uint32_t count, pd_key_part_fn *part_of,
-                         uint32_t parts, uint32_t *parts_at) {
-  // Counted two places up: placing the keys then moves each start to where it belongs.
-  uint32_t *starts = memset(groups->part_starts, 0, (parts + 2) * sizeof *starts);
-  for (uint32_t at = 0; at < count; at++) {
-    if (parts_at[at] == REPEAT) continue;
-    parts_at[at] = part_of(keys[at], parts);
-    starts[parts_at[at] + 2]++;
+// Two counting sorts. Each counts two places up, so that placing the items moves each start to where it
+// belongs.
+static void sort(pd_key_groups *groups, const numbering *own, uint32_t count, pd_key_part_fn *part_of,
+                 uint32_t parts) {
+  uint32_t *part_starts = memset(groups->part_starts, 0, (parts + 2) * sizeof *part_starts),
+           *starts = groups->starts;
+  for (uint32_t number = 1; number <= own->count; number++) {
+    own->places[number] = part_of(own->keys[number], parts);
+    part_starts[own->places[number] + 2]++;
   }
-  for (uint32_t part = 0; part < parts; part++) starts[part + 2] += starts[part + 1];
-  for (uint32_t at = 0; at < count; at++) {
-    if (parts_at[at] == REPEAT) continue;
-    uint32_t place = starts[parts_at[at] + 1]++;
-    groups->keys[place] = keys[at];
-    groups->first[place] = at;
+  for (uint32_t part = 0; part < parts; part++) part_starts[part + 2] += part_starts[part + 1];
+  for (uint32_t number = 1; number <= own->count; number++) {
+    uint32_t place = own->places[number] = part_starts[own->places[number] + 1]++;
+    groups->keys[place] = own->keys[number];
+    starts[place + 2] = own->repeats[number];
   }
-  groups->count = starts[parts];
+  starts[0] = starts[1] = 0;
+  for (uint32_t place = 0; place < own->count; place++) starts[place + 2] += starts[place + 1];
+  for (uint32_t at = 0; at < count; at++) groups->positions[starts[own->places[own->numbers[at]] + 1]++] = at;
+  groups->count = own->count;
 }
 
 pd_status *pd_key_groups_init(pd_key_groups *groups, const int64_t *keys, size_t count,
@@ -47,20 +62,27 @@ pd_status *pd_key_groups_init(pd_key_groups *groups, const int64_t *keys, size_t
   *groups = (pd_key_groups){0};
   PD_REQUIRE(count <= PD_MAX_BATCH_KEYS, "%zu keys are too many for one call: the limit is %zu", count,
              PD_MAX_BATCH_KEYS);
-  int bits = 1;
-  while (((size_t)1 << bits) < 3 * count) bits++;
-  int64_t *memory = pd_malloc(count * sizeof(int64_t) + (2 * count + parts + 2) * sizeof(uint32_t));
-  uint32_t *scratch = pd_malloc((count + ((size_t)1 << bits)) * sizeof *scratch);
-  if (!memory || !scratch) {
-    pd_free(memory);
+  size_t room = count + 2, slots = 2;
+  while (slots < 2 * count) slots *= 2;
+  int64_t *kept = pd_malloc(room * sizeof(int64_t) + (2 * room + parts + 2) * sizeof(uint32_t));
+  int64_t *scratch = pd_malloc(room * sizeof(int64_t) + (3 * room + slots) * sizeof(uint32_t));
+  if (!kept || !scratch) {
+    pd_free(kept);
     pd_free(scratch);
     return pd_out_of_memory();
   }
-  uint32_t *numbers = (uint32_t *)(memory + count);
-  *groups = (pd_key_groups){
-      .keys = memory, .first = numbers, .next = numbers + count, .part_starts = numbers + 2 * count};
-  chain_repeats(groups, keys, (uint32_t)count, scratch + count, bits, scratch);
-  sort_by_part(groups, keys, (uint32_t)count, part_of, parts, scratch);
+  uint32_t *rest = (uint32_t *)(kept + room);
+  *groups =
+      (pd_key_groups){.keys = kept, .starts = rest, .positions = rest + room, .part_starts = rest + 2 * room};
+  rest = memset(scratch + room, 0, (slots + room) * sizeof *rest);
+  numbering own = {.keys = scratch,
+                   .slots = rest,
+                   .mask = slots - 1,
+                   .repeats = rest + slots,
+                   .places = rest + slots + room,
+                   .numbers = rest + slots + 2 * room};
+  number_keys(&own, keys, (uint32_t)count);
+  sort(groups, &own, (uint32_t)count, part_of, parts);
   pd_free(scratch);
   return NULL;
 }

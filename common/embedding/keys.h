@@ -20,15 +20,13 @@ static inline uint32_t pd_key_shard(int64_t key, uint32_t shard_count) {
   return (uint32_t)((pd_key_mix((uint64_t)key) >> 32) * shard_count >> 32);
 }
 
-#define PD_NO_POSITION UINT32_MAX
-
 // The distinct keys of a batch, by part and then in the order of their first appearance.
 typedef struct pd_key_groups {
   uint32_t count;
   int64_t *keys;
   uint32_t *part_starts;  // part p has keys[part_starts[p]] up to keys[part_starts[p + 1]]
-  uint32_t *first;        // for each distinct key: its first position in the batch
-  uint32_t *next;         // for each position: the next with the same key, or PD_NO_POSITION
+  uint32_t *starts;       // distinct key d appears at positions[starts[d]] up to positions[starts[d + 1]]
+  uint32_t *positions;    // in the batch, rising for each key
 } pd_key_groups;
 
 typedef uint32_t pd_key_part_fn(int64_t key, uint32_t parts);
@@ -37,8 +35,14 @@ PD_MUST_USE pd_status *pd_key_groups_init(pd_key_groups *groups, const int64_t *
                                           pd_key_part_fn *part_of, uint32_t parts);
 void pd_key_groups_clear(pd_key_groups *groups);  // accepts zeroed groups
 
-#define PD_EACH_POSITION(at, groups, distinct) \
-  for (uint32_t at = (groups)->first[distinct]; at != PD_NO_POSITION; at = (groups)->next[at])
+#define PD_EACH_POSITION(at, groups, distinct)                                            \
+  for (const uint32_t *at = (groups)->positions + (groups)->starts[distinct],             \
+                      *at##_end = (groups)->positions + (groups)->starts[(distinct) + 1]; \
+       at < at##_end; at++)
+
+static inline size_t pd_last_position(const pd_key_groups *groups, uint32_t distinct) {
+  return groups->positions[groups->starts[distinct + 1] - 1];
+}
 
 // Bag b has the keys from splits[b] up to splits[b + 1]. INVALID_ARGUMENT unless the `bag_count + 1` splits
 // rise from 0 to `key_count`.

@@ -4,7 +4,8 @@
 
 cpu     CPU time of the server for a call that pushes and pulls 4,096 Zipf ids of width 64, with Adagrad. Each
         round runs paramd-bench's `embedding` and `rows` on paramd, and `hashtable` on a stock TensorFlow task.
-        All three go through WorkerService; the first two also go over Star. The hash tables start empty.
+        All three go through WorkerService; the first two also go over Star. The hash tables start empty, and
+        fill during a warm-up that is as long as the measurement.
 growth  Pushes new keys of 16 floats with Adagrad, 4,096 at a time, while a second client reads. Gives the
         daemon's peak resident memory and the longest call.
 """
@@ -25,7 +26,7 @@ BATCH = 4096
 
 def cpu_per_call(task, workload, via, seconds):
     flags = {"target": task.address, "pid": task.process.pid, "workload": workload, "via": via, "ids": "zipf"}
-    flags |= {"seconds": seconds, "in-flight": 1}
+    flags |= {"warmup": seconds, "seconds": seconds, "in-flight": 1}
     command = [BUILD / "bin/paramd-bench", "--json", *(f"--{name}={value}" for name, value in flags.items())]
     return json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)["cpu_us_per_call"]
 

@@ -256,3 +256,15 @@ def test_bad_calls_change_nothing(new_table):
     with pytest.raises(paramd.InvalidArgument, match="2 shards failed.*learning_rate must be finite"):
         table.push([1], [[1, 1]])
     assert (table.stats().rows, table.stats().step) == (0, 0)
+
+
+def test_a_daemon_at_its_memory_budget_refuses_new_keys_and_serves_the_old(start_daemon):
+    with start_daemon("--memory-budget", "32M") as daemon:
+        table = paramd.EmbeddingTable(daemon.address, "greedy", 256, optimizer=paramd.Adam(), initializer=ZEROS)
+        table.assign([-1], np.ones((1, 256)))
+        with pytest.raises(paramd.ResourceExhausted, match="no memory for more keys in the embedding table 'greedy'"):
+            for start in range(0, 20_000, 16):
+                table.pull(range(start, start + 16))
+        assert table.pull(-1).sum() == 256
+        table.delete()
+        assert paramd.EmbeddingTable(daemon.address, "next", 256).pull(range(1000)).shape == (1000, 256)

@@ -30,7 +30,7 @@ static pd_status *put_rows_in_order(pd_fanout *fanout) {
     for (uint32_t distinct = begin; distinct < end && !fanout->calls[shard].buffer.name;
          distinct++, row += dim) {
       PD_EACH_POSITION(at, groups, distinct)
-      memcpy((float *)fanout->output + at * dim, row, dim * sizeof *row);
+      memcpy((float *)fanout->output + *at * dim, row, dim * sizeof *row);
     }
   }
   return NULL;
@@ -54,9 +54,10 @@ static pd_status *prepare_push(pd_fanout *fanout, const pd_table_keys *keys, con
     PD_TRY(pd_tensor_new(PD_FLOAT32, PD_DIMS(groups->count, (int64_t)dim), &fanout->rows[0]));
     float *sum = fanout->rows[0]->data;
     for (uint32_t distinct = 0; distinct < groups->count; distinct++, sum += dim) {
-      uint32_t at = groups->first[distinct];
-      memcpy(sum, gradients + at * dim, dim * sizeof *sum);
-      while ((at = groups->next[at]) != PD_NO_POSITION) add_row(sum, gradients + at * dim, dim);
+      const uint32_t *at = groups->positions + groups->starts[distinct];
+      memcpy(sum, gradients + *at * dim, dim * sizeof *sum);
+      while (++at < groups->positions + groups->starts[distinct + 1])
+        add_row(sum, gradients + *at * dim, dim);
     }
     gradients = fanout->rows[0]->data;
   }

@@ -63,11 +63,8 @@ static pd_status *feed_last_rows(pd_fanout *fanout, const char *name, const floa
   const pd_key_groups *groups = &fanout->groups;
   PD_TRY(pd_tensor_new(PD_FLOAT32, PD_DIMS(groups->count, (int64_t)width), out_copy));
   float *copy = (*out_copy)->data;
-  for (uint32_t distinct = 0; width && distinct < groups->count; distinct++) {
-    size_t last = 0;
-    PD_EACH_POSITION(at, groups, distinct) last = at;
-    memcpy(copy + distinct * width, rows + last * width, width * sizeof *copy);
-  }
+  for (uint32_t distinct = 0; width && distinct < groups->count; distinct++)
+    memcpy(copy + distinct * width, rows + pd_last_position(groups, distinct) * width, width * sizeof *copy);
   pd_fanout_feed_rows(fanout, name, copy, width);
   return NULL;
 }

@@ -90,13 +90,23 @@ PD_INLINE void add_scaled(float *restrict sum, const float *restrict values, flo
   for (size_t i = 0; i < count; i++) sum[i] += weight * values[i];
 }
 
+// The caller's rows are visited in the order of `positions`, which is no order in memory.
+PD_INLINE void prefetch_ahead(const batch_job *job, const float *rows, const uint32_t *at) {
+  const uint32_t *last = job->groups.positions + job->batch->count - 1;
+  size_t dim = job->table->dim;
+  const char *row = (const char *)(rows + place_of(job->batch, at[PD_MIN(PREFETCH_KEYS, last - at)]) * dim);
+  for (size_t byte = 0; byte < PD_MIN(dim * sizeof(float), MAX_PREFETCHED_BYTES); byte += PD_CACHE_LINE)
+    __builtin_prefetch(row + byte);
+}
+
 // `values` of NULL stands for zeros.
 PD_INLINE void deliver(const batch_job *job, uint32_t distinct, const float *values) {
   size_t dim = job->table->dim;
   PD_EACH_POSITION(at, &job->groups, distinct) {
-    float *out = job->output + place_of(job->batch, at) * dim;
+    prefetch_ahead(job, job->output, at);
+    float *out = job->output + place_of(job->batch, *at) * dim;
     if (job->batch->bags) {
-      if (values) add_scaled(out, values, job->batch->weights[at], dim);
+      if (values) add_scaled(out, values, job->batch->weights[*at], dim);
     } else if (values) {
       memcpy(out, values, dim * sizeof *out);
     } else {
@@ -134,12 +144,15 @@ PD_INLINE void read_only(const stripe_visit *visit, uint32_t distinct, int64_t k
 PD_INLINE const float *sum_gradients(const stripe_visit *visit, uint32_t distinct) {
   const batch_job *job = visit->job;
   size_t dim = job->table->dim;
-  uint32_t first = job->groups.first[distinct];
-  if (job->groups.next[first] == PD_NO_POSITION && weight_of(job->batch, first) == 1)
-    return job->input + place_of(job->batch, first) * dim;
+  const uint32_t *starts = &job->groups.starts[distinct], *first = &job->groups.positions[starts[0]];
+  if (starts[1] - starts[0] == 1 && weight_of(job->batch, *first) == 1) {
+    prefetch_ahead(job, job->input, first);
+    return job->input + place_of(job->batch, *first) * dim;
+  }
   memset(visit->scratch, 0, dim * sizeof(float));
   PD_EACH_POSITION(at, &job->groups, distinct) {
-    add_scaled(visit->scratch, job->input + place_of(job->batch, at) * dim, weight_of(job->batch, at), dim);
+    prefetch_ahead(job, job->input, at);
+    add_scaled(visit->scratch, job->input + place_of(job->batch, *at) * dim, weight_of(job->batch, *at), dim);
   }
   return visit->scratch;
 }
@@ -155,12 +168,12 @@ PD_INLINE void update(const stripe_visit *visit, uint32_t distinct, int64_t key)
 
 PD_INLINE void assign(const stripe_visit *visit, uint32_t distinct, int64_t key) {
   const batch_job *job = visit->job;
-  size_t dim = job->table->dim, state_size = job->table->state_size, last = 0;
+  size_t dim = job->table->dim, state_size = job->table->state_size,
+         last = pd_last_position(&job->groups, distinct);
   uint32_t number = pd_shelf_find(&visit->rows->shelf, key);
   float *row =
       number != PD_NO_RECORD ? pd_stripe_open(visit->stripe, visit->rows, number) : add_row(visit, key);
   if (!row) return;
-  PD_EACH_POSITION(at, &job->groups, distinct) last = at;
   memcpy(row, job->input + last * dim, dim * sizeof *row);
   if (job->state) {
     memcpy(row + dim, job->state + last * state_size, state_size * sizeof *row);
@@ -182,21 +195,15 @@ PD_INLINE void pipeline(const stripe_visit *visit, uint32_t begin, uint32_t end,
   const batch_job *job = visit->job;
   const int64_t *keys = job->groups.keys;
   const pd_shelf *rows = &visit->rows->shelf;
-  size_t dim = job->table->dim, value_bytes = PD_MIN(dim * sizeof(float), MAX_PREFETCHED_BYTES);
-  size_t row_bytes = job->input ? PD_MIN(rows->payload_bytes, MAX_PREFETCHED_BYTES) : value_bytes;
-  const float *callers = job->input ? job->input : job->output;
+  size_t row_bytes = job->input ? rows->payload_bytes : job->table->dim * sizeof(float);
   for (int64_t i = (int64_t)begin - 2 * PREFETCH_KEYS; i < end; i++) {
     int64_t far = i + 2 * PREFETCH_KEYS, near = i + PREFETCH_KEYS;
     if (far < end) {
       pd_shelf_prefetch_slot(rows, keys[far]);
       pd_shelf_prefetch_slot(&visit->candidates->shelf, keys[far]);
     }
-    if (near >= begin && near < end) {
-      pd_shelf_prefetch_record(rows, keys[near], row_bytes);
-      for (size_t at = 0; callers && at < value_bytes; at += PD_CACHE_LINE)
-        __builtin_prefetch((const char *)(callers + place_of(job->batch, job->groups.first[near]) * dim) +
-                           at);
-    }
+    if (near >= begin && near < end)
+      pd_shelf_prefetch_record(rows, keys[near], PD_MIN(row_bytes, MAX_PREFETCHED_BYTES));
     if (i >= begin) work(visit, (uint32_t)i, keys[i]);
   }
 }
