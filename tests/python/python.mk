@@ -1,7 +1,7 @@
 .PHONY: test-python torch-env
 
 # A sanitised libparamd needs ASan's runtime loaded first. PyTorch and pip would only try the same C again, slowly.
-PYTHON_TEST_ENV_asan = LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=$(ASAN_OPTIONS):detect_leaks=0
+PYTHON_TEST_ENV_asan = LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=$(ASAN_OPTIONS):detect_leaks=0:malloc_context_size=0
 PYTHON_TEST_ARGS_asan = --ignore tests/python/test_torch.py --ignore tests/python/test_install.py
 
 torch-env:

@@ -1,5 +1,6 @@
 """What an embedding table should do, in float64 and with a dict."""
 
+import functools
 import math
 
 import numpy as np
@@ -20,6 +21,7 @@ def shard_of(key, shards):
     return (mix(key & MASK) >> 32) * shards >> 32
 
 
+@functools.cache
 def initial_values(key, dim, seed, initializer):
     stream, values = mix(mix(seed & MASK) ^ key & MASK), []
     for index in range(0, dim, 2):

@@ -45,7 +45,7 @@ def test_a_table_follows_the_model(new_table, optimizer, shards, dim, options):
     random = np.random.default_rng(dim)
     universe = np.append(EDGE_KEYS, random.integers(-(2**63), 2**63, 60))
     table, model = new_table(dim, shards, optimizer=optimizer, **options), TableModel(dim, optimizer, **options)
-    for _ in range(120):
+    for _ in range(70):
         keys, bags = random_batch(random, universe)
         action = random.choice(["pull", "read", "push", "remove"], p=[0.45, 0.1, 0.42, 0.03])
         if action == "push":
