@@ -40,7 +40,9 @@ static void describe(pd_daemon *daemon, char *status) {
   manager.runs_at_last_tick = activity.runs;
   pd_status_release(failure);
   // A line break in a job's name would start another assignment.
-  for (char *at = status; *at; at++) *at = (uint8_t)*at < ' ' ? '?' : *at;
+  for (char *at = status; *at; at++) {
+    if ((uint8_t)*at < ' ') *at = '?';
+  }
   pd_text_make_utf8(status, strlen(status));
 }
 
