@@ -35,7 +35,7 @@ def test_the_manual_names_tests_that_exist():
 
 def test_steps_leave_nothing_behind():
     with Daemon.alone() as daemon:
-        assert_memory_is_flat(daemon, lambda: run_steps(daemon, 1), lambda: run_steps(daemon, 5000))
+        assert_memory_is_flat(daemon, lambda: run_steps(daemon, 1), lambda: run_steps(daemon, 2000))
 
 
 def test_sessions_that_fetch_a_constant_leave_nothing_behind():

@@ -100,3 +100,9 @@ def test_completion(prefix, typed, offered):
         echo "${{COMPREPLY[@]}}"
     """
     assert output("bash", "-c", script).split() == offered
+
+
+def test_the_manual_names_every_setting():
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
+    flags = re.findall(r"^  (--\S+)", output(PARAMD, "--help"), re.M)
+    assert [flag for flag in flags if not re.search(rf"{flag}(?![\w-])", manual)] == []

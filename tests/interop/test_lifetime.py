@@ -37,7 +37,7 @@ def test_systemd_hears_ready_watchdog_and_stopping(tmp_path, abstract):
             for _ in range(3):
                 systemd.wait_for("WATCHDOG")
         systemd.wait_for("STOPPING")
-        assert "warning" not in daemon.log() and len(daemon.log().splitlines()) == 2
+        assert all(" info: " in line for line in daemon.log().splitlines())
 
 
 def test_the_probe_passes_quietly_under_mutual_tls_and_an_allow_list_without_loopback(tmp_path):

@@ -21,7 +21,8 @@ WITH_CAPABILITY = ["--inh-caps=+dac_override", "--ambient-caps=+dac_override"]
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="only root can become other users")
 def test_a_chief_saves_reads_and_deletes_what_another_users_ps_writes():
-    cluster = {"ps": free_addresses(2)}
+    *ps, chief = free_addresses(3)
+    cluster = {"ps": ps, "chief": [chief]}
     with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
         root = Path(name)
         for folder in (root, root / "by-ps", root / "by-chief"):

@@ -11,7 +11,7 @@ def run_steps(daemon, count):
     """At least `count` steps of TensorFlow's protocol, each with its clean-up."""
     command = [BUILD / "bin/paramd-bench", "--target", daemon.address, "--via", "worker", "--workload", "counter"]
     while count > 0:
-        report = subprocess.check_output([*command, "--in-flight", "8", "--seconds", "0.3", "--json"], timeout=60)
+        report = subprocess.check_output([*command, "--in-flight", "8", "--seconds", "0.5", "--json"], timeout=60)
         count -= json.loads(report)["calls"]
 
 
