@@ -73,7 +73,7 @@ def measure(ps, coordinator, step, seconds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("optimizers", nargs="*", default=list(OPTIMIZERS), help=" ".join(OPTIMIZERS))
-    parser.add_argument("--seconds", type=float, default=3)
+    parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     *ps_addresses, worker, chief = free_addresses(4)

@@ -11,5 +11,4 @@ def test_memory_is_flat_over_20000_steps():
             steps = coordinator("train", 2000, timeout=600)
             sizes.append(cluster.tasks["ps", 0].memory_mb())
     print("MB after each 2,000 steps:", *(f"{size:.1f}" for size in sizes))
-    # The table of recent request ids fills up meanwhile, and takes under 3 MB.
-    assert steps == 22_000 and sizes[-1] - sizes[0] < 4
+    assert steps == 22_000 and sizes[-1] - sizes[0] < 2
