@@ -14,7 +14,8 @@ static const char *const initializers[] = {"normal", "uniform", NULL};
   { .name = #field, .offset = offsetof(pd_embedding_config, field), __VA_ARGS__ }
 #define INT(field, low, high) FIELD(field, .minimum = (double)(low), .maximum = (double)(high))
 #define FLOAT(field, low, high) FIELD(field, .is_float = true, .minimum = (low), .maximum = (high))
-#define CHOICE(field, names) FIELD(field, .choices = (names), .maximum = PD_COUNT_OF(names) - 2)
+#define CHOICE(field, names) \
+  FIELD(field, .choices = (names), .maximum = (double)sizeof(names) / sizeof(char *) - 2)
 
 const pd_embedding_field pd_embedding_fields[] = {
     INT(dim, 1, PD_EMBEDDING_MAX_DIM),
