@@ -115,9 +115,9 @@ void pd_profile_record(const pd_event *event) {
   pthread_mutex_unlock(mutex);
 }
 
-void pd_recording_free(pd_recording *own) {
-  if (!own) return;
-  for (pd_thread_buffer *next, *buffer = own->buffers; buffer; buffer = next) {
+void pd_recording_free(pd_recording *ended) {
+  if (!ended) return;
+  for (pd_thread_buffer *next, *buffer = ended->buffers; buffer; buffer = next) {
     next = buffer->next;
     for (pd_span_chunk *older, *chunk = buffer->chunks; chunk; chunk = older) {
       older = chunk->next;
@@ -127,7 +127,7 @@ void pd_recording_free(pd_recording *own) {
     pd_arena_clear(&buffer->arena);
     pd_free(buffer);
   }
-  pd_free(own);
+  pd_free(ended);
 }
 
 // ---- Control ----

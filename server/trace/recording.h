@@ -50,7 +50,7 @@ struct pd_recording {
   _Atomic uint64_t dropped;
 };
 
-void pd_recording_free(pd_recording *recording);  // accepts NULL
+void pd_recording_free(pd_recording *ended);  // accepts NULL
 
 // A row of a viewer, whose spans are in order: a thread, or a lane of asynchronous events of one kind.
 typedef struct pd_track {

@@ -24,7 +24,7 @@ from harness.tasks import BUILD, Process, free_addresses, task_flags
 from harness.worker import Worker
 
 # Cheap nodes are timed in one run out of 64, so these are multiples of that.
-STEPS = {"chain": 128, "echo": 128}
+STEPS = {"chain": 512, "echo": 512}
 DEFAULT_STEPS, SCRAPES = 64, 5
 LEVELS = {"expensive": b"", "all": b"\x08\x01"}  # StartProfileRequest
 
