@@ -3,7 +3,7 @@
 EXAMPLES := $(patsubst examples/%.c,$(BUILD)/bin/%,$(wildcard examples/*.c))
 $(BUILD)/obj/examples/%.o build/tidy/examples/%.ok: LANGUAGE += -Iclient/lib
 
-test-programs: $(EXAMPLES)
+all: $(EXAMPLES)
 
 $(EXAMPLES): $(BUILD)/bin/%: $(BUILD)/obj/examples/%.o $(BUILD)/lib/libparamd.so
 	@mkdir -p $(@D)
@@ -11,5 +11,5 @@ $(EXAMPLES): $(BUILD)/bin/%: $(BUILD)/obj/examples/%.o $(BUILD)/lib/libparamd.so
 	@$(LINK) $< -L$(BUILD)/lib -Wl,-rpath,'$$ORIGIN/../lib' -lparamd -lm -o $@
 
 .PHONY: demo
-demo: all $(BUILD)/bin/click_model ## train a click model on two daemons from four C clients
+demo: all ## train a click model on two daemons from four C clients
 	@examples/demo $(BUILD)/bin

@@ -8,7 +8,7 @@ $(BUILD)/python/libparamd.so: $(BUILD)/obj/libparamd.o
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
 	@$(LINK) -shared -Wl,-z,nodelete,--exclude-libs,ALL $< -Wl,-Bstatic,--start-group $(GRPC_ARCHIVES) \
-		-Wl,--end-group,-Bdynamic $(LIB_DEPENDENCIES) $$(pkg-config --static --libs grpc) -lstdc++ -lm -o $@
+		-Wl,--end-group,-Bdynamic $(LIB_DEPENDENCIES) $$(pkg-config --static --libs grpc) -l:libstdc++.so.6 -lm -o $@
 
 all: $(BUILD)/python/libparamd.so
 

@@ -122,7 +122,11 @@ class Stock(Process):
             [sys.executable, Path(__file__).with_name("stock_server.py"), *task_flags(cluster, job, index), *flags]
         )
         self.address = cluster[job][index]
-        wait_for(self._is_listening, "the stock task")
+        try:
+            wait_for(self._is_listening, "the stock task")
+        except BaseException:
+            self.kill()
+            raise
 
     @classmethod
     def alone(cls):
