@@ -1,6 +1,5 @@
 // tensorflow.WorkerService, as a TensorFlow master uses it: a call is a RunGraph and then a CleanupGraph.
 #include <inttypes.h>
-#include <semaphore.h>
 
 #include "client/bench/driver.h"
 #include "client/bench/partition.h"
@@ -8,7 +7,7 @@
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "common/base/text.h"
-#include "common/rpc/client.h"
+#include "common/rpc/ask.h"
 #include "server/service/worker_codec.h"
 
 #define REGISTER_TIMEOUT (120 * PD_SECOND)
@@ -44,34 +43,11 @@ typedef struct graph {
   char **feed_keys;   // in the order of the spec
 } graph;
 
-// ---- Blocking calls ----
-
-typedef struct question {
-  const ProtobufCMessageDescriptor *reply_type;
-  pd_arena *arena;
-  void *out_reply;
-  pd_status *status;
-  sem_t answered;
-} question;
-
-static void on_reply(void *context, pd_status *status, pd_reader reply) {
-  question *own = context;
-  own->status = status || !own->reply_type
-                    ? status
-                    : pd_message_parse(own->reply_type, reply, own->arena, own->out_reply);
-  sem_post(&own->answered);
-}
-
 static pd_status *ask(connection *own, pd_rpc_options options, const ProtobufCMessage *request,
-                      question asked) {
+                      pd_rpc_reply reply) {
   pd_writer bytes = {0};
   if (request) pd_write_message(&bytes, request);
-  sem_init(&asked.answered, 0, 0);
-  pd_status *status = pd_rpc_send(own->channel, &options, &bytes, on_reply, &asked);
-  while (!status && sem_wait(&asked.answered) != 0) {
-  }
-  sem_destroy(&asked.answered);
-  return status ? status : asked.status;
+  return pd_rpc_ask(own->channel, &options, &bytes, reply);
 }
 
 // ---- Connections ----
@@ -85,7 +61,7 @@ static void disconnect(void *context) {
     request.session_handle = own->session;
     pd_status_release(ask(
         own, (pd_rpc_options){.path = PD_WORKER_METHOD("DeleteWorkerSession"), .timeout = GOODBYE_TIMEOUT},
-        &request.base, (question){0}));
+        &request.base, (pd_rpc_reply){0}));
   }
   pd_rpc_channel_free(own->channel);
   pd_cancel_destroy(&own->closing);
@@ -99,17 +75,14 @@ static pd_status *open_session(connection *own, int64_t timeout) {
   PD_TRY(ask(own,
              (pd_rpc_options){
                  .path = PD_WORKER_METHOD("GetStatus"), .wait_for_connection = true, .timeout = timeout},
-             NULL,
-             (question){.reply_type = &tensorflow__get_status_response__descriptor,
-                        .arena = &own->arena,
-                        .out_reply = &task}));
+             NULL, (pd_rpc_reply){&tensorflow__get_status_response__descriptor, &own->arena, &task}));
   PD_REQUIRE(task->n_device_attributes, "it has no device");
   own->device = task->device_attributes[0];
   snprintf(own->session, sizeof own->session, "paramd-bench-%016" PRIx64, pd_random_id());
   Tensorflow__CreateWorkerSessionRequest request = TENSORFLOW__CREATE_WORKER_SESSION_REQUEST__INIT;
   request.session_handle = own->session;
   return ask(own, (pd_rpc_options){.path = PD_WORKER_METHOD("CreateWorkerSession"), .timeout = timeout},
-             &request.base, (question){0});
+             &request.base, (pd_rpc_reply){0});
 }
 
 static pd_status *connect_to_task(const char *target, const pd_bench_options *options,
@@ -174,9 +147,7 @@ static pd_status *register_graph(graph *own, const pd_subgraph_spec *spec) {
   PD_TRY(ask(own->connection,
              (pd_rpc_options){.path = PD_WORKER_METHOD("RegisterGraph"), .timeout = REGISTER_TIMEOUT},
              &request.base,
-             (question){.reply_type = &tensorflow__register_graph_response__descriptor,
-                        .arena = &own->arena,
-                        .out_reply = &reply}));
+             (pd_rpc_reply){&tensorflow__register_graph_response__descriptor, &own->arena, &reply}));
   Tensorflow__RunGraphRequest run = TENSORFLOW__RUN_GRAPH_REQUEST__INIT;
   run.graph_handle = own->handle = reply->graph_handle;
   run.session_handle = request.session_handle;
@@ -207,7 +178,7 @@ static void deregister(void *context) {
   pd_status_release(
       ask(own->connection,
           (pd_rpc_options){.path = PD_WORKER_METHOD("DeregisterGraph"), .timeout = GOODBYE_TIMEOUT},
-          &request.base, (question){0}));
+          &request.base, (pd_rpc_reply){0}));
 }
 
 // ---- Runs ----

@@ -1,11 +1,10 @@
 // Connecting, choosing the path, and closing.
 #include "client/lib/client.h"
 
-#include <semaphore.h>
-
 #include "client/lib/threads.h"
 #include "common/base/alloc.h"
 #include "common/base/system.h"
+#include "common/rpc/ask.h"
 #include "common/star/socket.h"
 #include "paramd/v1/paramd.pb-c.h"
 
@@ -32,28 +31,9 @@ void pd_client_end_work(pd_client *client) {
 
 // ---- Blocking calls ----
 
-typedef struct question {
-  const ProtobufCMessageDescriptor *reply_type;
-  pd_arena *arena;
-  void *out_reply;
-  pd_status *status;
-  sem_t answered;
-} question;
-
-static void on_answer(void *context, pd_status *status, pd_reader reply) {
-  question *own = context;
-  own->status = status ? status : pd_message_parse(own->reply_type, reply, own->arena, own->out_reply);
-  sem_post(&own->answered);
-}
-
-static pd_status *ask(pd_client *client, pd_rpc_options options, pd_writer *request, question own) {
+static pd_status *ask(pd_client *client, pd_rpc_options options, pd_writer *request, pd_rpc_reply reply) {
   options.cancel = &client->closing;
-  sem_init(&own.answered, 0, 0);
-  pd_status *status = pd_rpc_send(client->channel, &options, request, on_answer, &own);
-  while (!status && sem_wait(&own.answered) != 0) {
-  }
-  sem_destroy(&own.answered);
-  return status ? status : own.status;
+  return pd_rpc_ask(client->channel, &options, request, reply);
 }
 
 // A daemon that wants TLS, or a certificate, hangs up without a word, and gRPC does not say which.
@@ -70,16 +50,15 @@ static pd_status *suggest_tls(const pd_client *client, pd_status *status) {
 
 // Waits for the daemon to be there, and gives its status.
 static pd_status *reach(pd_client *client, pd_arena *arena, Paramd__V1__GetStatusResponse **out_status) {
-  question own = {
-      .reply_type = &paramd__v1__get_status_response__descriptor, .arena = arena, .out_reply = out_status};
+  pd_rpc_reply reply = {&paramd__v1__get_status_response__descriptor, arena, out_status};
   pd_rpc_options options = {
       .path = PD_NATIVE_METHOD("GetStatus"), .wait_for_connection = true, .timeout = client->connect_timeout};
-  pd_status *status = ask(client, options, &(pd_writer){0}, own);
+  pd_status *status = ask(client, options, &(pd_writer){0}, reply);
   if (pd_status_code(status) == PD_DEADLINE_EXCEEDED) {
     // Only a call that does not wait learns the reason.
     pd_status_release(status);
-    status =
-        ask(client, (pd_rpc_options){.path = options.path, .timeout = REASON_TIMEOUT}, &(pd_writer){0}, own);
+    status = ask(client, (pd_rpc_options){.path = options.path, .timeout = REASON_TIMEOUT}, &(pd_writer){0},
+                 reply);
   }
   if (pd_status_code(status) == PD_UNIMPLEMENTED) status = pd_status_prefix(status, "it is not a paramd");
   status = pd_status_recode(suggest_tls(client, status), PD_DEADLINE_EXCEEDED, PD_UNAVAILABLE);
@@ -95,8 +74,8 @@ pd_status *pd_client_ask_raw(pd_client *client, const char *method, const pd_wri
   if (!status) {
     pd_writer copy = {0};
     pd_write_raw(&copy, (pd_bytes){request->bytes, request->size});
-    status = ask(client, (pd_rpc_options){.path = method}, &copy,
-                 (question){.reply_type = reply_type, .arena = arena, .out_reply = out_reply});
+    status =
+        ask(client, (pd_rpc_options){.path = method}, &copy, (pd_rpc_reply){reply_type, arena, out_reply});
   }
   pd_client_end_work(client);
   return status;

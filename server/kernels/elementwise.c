@@ -10,24 +10,16 @@ enum { FEW_ELEMENTS = 4096 };
 
 // ---- One loop ----
 
-PD_INLINE pd_unary_loop *unary_loop(const pd_unary_op *op, pd_dtype dtype) {
-  return dtype == PD_FLOAT32 && op->hot ? pd_simd->unary[op->hot] : op->loops[dtype];
-}
-
-PD_INLINE pd_binary_loop *binary_loop(const pd_binary_op *op, pd_dtype dtype) {
-  return dtype == PD_FLOAT32 && op->hot ? pd_simd->binary[op->hot] : op->loops[dtype];
-}
-
 void pd_unary_apply(const pd_unary_op *op, pd_dtype dtype, void *out, const void *xs, size_t count) {
-  if (unary_loop(op, dtype)) {
-    unary_loop(op, dtype)(out, xs, count);
+  if (pd_unary_loop_of(op, dtype)) {
+    pd_unary_loop_of(op, dtype)(out, xs, count);
     return;
   }
   float wide[WIDENED];
   for (size_t at = 0; at < count; at += WIDENED) {
     size_t size = PD_MIN(count - at, WIDENED);
     pd_widen(dtype, wide, (const uint16_t *)xs + at, size);
-    unary_loop(op, PD_FLOAT32)(op->gives_bool ? (void *)((bool *)out + at) : wide, wide, size);
+    pd_unary_loop_of(op, PD_FLOAT32)(op->gives_bool ? (void *)((bool *)out + at) : wide, wide, size);
     if (!op->gives_bool) pd_narrow(dtype, (uint16_t *)out + at, wide, size);
   }
 }
@@ -39,14 +31,15 @@ static void apply_widened(const pd_binary_op *op, pd_dtype dtype, void *out, con
     size_t size = PD_MIN(count - at, WIDENED);
     pd_widen(dtype, x, operands == PD_X_FIXED ? xs : xs + at, operands == PD_X_FIXED ? 1 : size);
     pd_widen(dtype, y, operands == PD_Y_FIXED ? ys : ys + at, operands == PD_Y_FIXED ? 1 : size);
-    binary_loop(op, PD_FLOAT32)(op->gives_bool ? (void *)((bool *)out + at) : result, x, y, size, operands);
+    pd_binary_loop_of(op, PD_FLOAT32)(op->gives_bool ? (void *)((bool *)out + at) : result, x, y, size,
+                                      operands);
     if (!op->gives_bool) pd_narrow(dtype, (uint16_t *)out + at, result, size);
   }
 }
 
 void pd_binary_apply(const pd_binary_op *op, pd_dtype dtype, void *out, const void *xs, const void *ys,
                      size_t count, pd_operands operands) {
-  pd_binary_loop *loop = binary_loop(op, dtype);
+  pd_binary_loop *loop = pd_binary_loop_of(op, dtype);
   if (PD_LIKELY(loop)) {
     loop(out, xs, ys, count, operands);
   } else {

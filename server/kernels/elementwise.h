@@ -33,6 +33,15 @@ typedef struct pd_binary_op {
 // For other kernels to build on.
 extern const pd_binary_op pd_add, pd_subtract, pd_multiply, pd_divide, pd_minimum, pd_maximum;
 
+// NULL for a type that is widened first.
+PD_INLINE pd_unary_loop *pd_unary_loop_of(const pd_unary_op *op, pd_dtype dtype) {
+  return dtype == PD_FLOAT32 && op->hot ? pd_simd->unary[op->hot] : op->loops[dtype];
+}
+
+PD_INLINE pd_binary_loop *pd_binary_loop_of(const pd_binary_op *op, pd_dtype dtype) {
+  return dtype == PD_FLOAT32 && op->hot ? pd_simd->binary[op->hot] : op->loops[dtype];
+}
+
 // One loop on this thread, for any type that the op takes.
 void pd_unary_apply(const pd_unary_op *op, pd_dtype dtype, void *out, const void *xs, size_t count);
 void pd_binary_apply(const pd_binary_op *op, pd_dtype dtype, void *out, const void *xs, const void *ys,

@@ -102,9 +102,9 @@ TEST(random_graphs_agree) {
       uint64_t kind = random_below(&random, 12);
       arguments[i] = seed % 7 == 0 && kind == 0
                          ? NULL
-                         : random_tensor(&random, kind > 5                ? PD_SCALAR
-                                                  : kind == 1 && seed % 2 ? PD_DIMS(2, 1)
-                                                                          : PD_DIMS(length));
+                         : random_tensor(&random, kind > 5 || seed % 6 == 0 ? PD_SCALAR
+                                                  : kind == 1 && seed % 2   ? PD_DIMS(2, 1)
+                                                                            : PD_DIMS(length));
     }
     outcome joined, apart;
     run_on(runtime, plan, arguments, false, &joined);

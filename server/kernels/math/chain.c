@@ -4,8 +4,18 @@
 #include "server/kernels/constant.h"
 #include "server/kernels/elementwise.h"
 
+// A link, resolved for scalars. An operand without a constant is an index into the inputs, and then the
+// result.
+typedef struct scalar_step {
+  pd_binary_loop *binary;
+  pd_unary_loop *unary;
+  const void *constants[2];
+  uint32_t indices[2];
+} scalar_step;
+
 typedef struct chain {
   const pd_chain_link *links;
+  const scalar_step *steps;  // NULL for a type that is widened
   uint32_t count;
   unsigned cost;
 } chain;
@@ -65,6 +75,27 @@ static void run_range(void *context, int64_t begin, int64_t end) {
     run_piece(own, at * width, PD_MIN(step, (size_t)end - at));
 }
 
+// ---- When they are all scalars, finding the loops and operands would be most of the work ----
+
+static void run_on_scalars(const job *own) {
+  const pd_kernel *kernel = own->context->kernel;
+  const chain *all = kernel->state;
+  pd_complex128 result;
+  const void *values[PD_MAX_CHAIN_INPUTS + 1] = {[PD_MAX_CHAIN_INPUTS] = &result};
+  for (uint32_t i = 0; i < kernel->input_count; i++) values[i] = own->inputs[i]->data;
+  for (const scalar_step *step = all->steps, *end = step + all->count; step < end; step++) {
+    const void *x = step->constants[0] ? step->constants[0] : values[step->indices[0]];
+    if (step->binary) {
+      step->binary(&result, x, step->constants[1] ? step->constants[1] : values[step->indices[1]], 1,
+                   PD_BOTH_VARY);
+    } else {
+      step->unary(&result, x, 1);
+    }
+  }
+  const pd_tensor *output = own->context->outputs[0];
+  memcpy(output->data, &result, pd_dtype_size(output->dtype));
+}
+
 // ---- With broadcasting: one link after the other ----
 
 static pd_status *run_apart(pd_context *context) {
@@ -102,6 +133,10 @@ static pd_status *compute(pd_context *context) {
   while (reused < input_count && !pd_output_try_reuse(context, 0, reused, dims)) reused++;
   if (reused == input_count) PD_TRY(pd_output_new(context, 0, dims));
   const pd_tensor *output = context->outputs[0];
+  if (!dims.rank && all->steps) {
+    run_on_scalars(&own);
+    return NULL;
+  }
   pd_parallel_for(context->pool, output->count,
                   PD_MAX(pd_dtype_size(output->dtype), 4) * (all->cost + input_count), run_range, &own);
   return NULL;
@@ -121,19 +156,34 @@ static pd_tensor *scalar_of(const pd_kernel *kernel) {
   return value && !value->rank ? value : NULL;
 }
 
+// Returns false if the link has no loop for its type.
+static bool resolve(const pd_chain_link *link, scalar_step *step) {
+  const pd_kernel *kernel = link->kernel;
+  if (kernel->input_count == 1) step->unary = pd_unary_loop_of(kernel->data, kernel->inputs->dtype);
+  if (kernel->input_count == 2) step->binary = pd_binary_loop_of(kernel->data, kernel->inputs->dtype);
+  for (uint32_t i = 0; i < kernel->input_count; i++) {
+    const pd_link_operand *operand = &link->operands[i];
+    step->constants[i] = operand->source == PD_OPERAND_CONSTANT ? operand->constant->data : NULL;
+    step->indices[i] = operand->source == PD_OPERAND_INPUT ? operand->input : PD_MAX_CHAIN_INPUTS;
+  }
+  return step->unary || step->binary;
+}
+
 static pd_kernel *join(const pd_chain_link *links, uint32_t count, uint32_t input_count, pd_arena *arena) {
   static const pd_op_def def = {.name = "_ElementwiseChain", .compute = compute};
   static const pd_op op = {.def = &def};
   pd_kernel *kernel = pd_arena_alloc(arena, 1, sizeof *kernel);
   chain *all = pd_arena_alloc(arena, 1, sizeof *all);
   pd_port *ports = pd_arena_alloc(arena, input_count + 1, sizeof *ports);
-  if (!kernel || !all || !ports) return NULL;
-  *all = (chain){links, count, 0};
+  scalar_step *steps = pd_arena_alloc(arena, count, sizeof *steps);
+  if (!kernel || !all || !ports || !steps) return NULL;
+  *all = (chain){links, steps, count, 0};
   for (const pd_chain_link *link = links; link < links + count; link++) {
     const void *link_op = link->kernel->data;
     unsigned cost = link->kernel->input_count == 1 ? ((const pd_unary_op *)link_op)->cost
                                                    : ((const pd_binary_op *)link_op)->cost;
     all->cost += PD_MAX(cost, 1);
+    if (!resolve(link, steps++)) all->steps = NULL;
   }
   for (uint32_t i = 0; i <= input_count; i++) ports[i] = links->kernel->outputs[0];
   *kernel = (pd_kernel){.compute = compute,
