@@ -52,24 +52,27 @@ def test_in_place(on_all):
     assert_array_equal(arrays, 3)
 
 
+def sum_of_ranks_and_errors(group, rank):
+    """Calls again until it succeeds. How many errors come first depends on who was where when the sequence ended."""
+    errors = []
+    while len(errors) < 10:
+        try:
+            return group.all_reduce(rank), errors
+        except paramd.Error as error:
+            errors.append(type(error))
+    raise AssertionError(errors)
+
+
 def test_a_difference_is_named_and_the_group_recovers(on_all):
-    for error in on_all(lambda group, rank: group.all_reduce(np.ones(4 + (rank == 2), np.float32))):
-        assert isinstance(error, paramd.InvalidArgument) and "[4]" in str(error) and "[5]" in str(error)
-    assert list(map(type, on_all(lambda group, _: group.barrier()))) == [paramd.Aborted] * 3
-    assert on_all(lambda group, rank: group.all_reduce(rank)) == [3] * 3
+    first = on_all(lambda group, rank: group.all_reduce(np.ones(4 + (rank == 2), np.float32)))
+    assert all(isinstance(error, paramd.Error) for error in first), first
+    assert any(isinstance(e, paramd.InvalidArgument) and "[4]" in str(e) and "[5]" in str(e) for e in first), first
+    for error, (total, later) in zip(first, on_all(sum_of_ranks_and_errors)):
+        assert total == 3 and paramd.Aborted in [type(error), *later]
 
 
 def test_a_member_that_rejoins_makes_all_start_again(on_all):
     assert on_all(lambda group, _: group.barrier()) == [None] * 3
     on_all(lambda group, rank: rank == 1 and group.rejoin())
-
-    def is_aborted(group, _):
-        for _ in range(2):  # a call that was already under way fails first
-            with pytest.raises(paramd.Error) as raised:
-                group.barrier()
-            if raised.type is paramd.Aborted:
-                return True
-        return False
-
-    assert on_all(is_aborted) == [True] * 3
-    assert on_all(lambda group, rank: group.all_reduce(rank)) == [3] * 3
+    for total, errors in on_all(sum_of_ranks_and_errors):
+        assert total == 3 and paramd.Aborted in errors

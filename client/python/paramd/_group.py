@@ -18,7 +18,7 @@ class Group:
     """One member's side of a collective group. Its daemon's task is its place in the group.
 
     All members make the same calls in the same order, each from one thread at a time. When a member fails, the
-    others' call raises, and then each gets Aborted once: agree again on where you are, and go on.
+    others' call raises, and then each gets Aborted: agree again on where you are, and go on.
     """
 
     def __init__(self, client: Client, size: int, *, key: int = 1, timeout: float | None = None) -> None:
