@@ -1,6 +1,7 @@
 """Collectives from Python, among three daemons that paramd.start has started."""
 
 import contextlib
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -63,10 +64,15 @@ def sum_of_ranks_and_errors(group, rank):
     raise AssertionError(errors)
 
 
-def test_a_difference_is_named_and_the_group_recovers(on_all):
-    first = on_all(lambda group, rank: group.all_reduce(np.ones(4 + (rank == 2), np.float32)))
-    assert all(isinstance(error, paramd.Error) for error in first), first
-    assert any(isinstance(e, paramd.InvalidArgument) and "[4]" in str(e) and "[5]" in str(e) for e in first), first
+@pytest.mark.parametrize("late", [None, 0, 1])
+def test_a_difference_is_named_and_the_group_recovers(on_all, late):
+    def member(group, rank):
+        time.sleep(0.2 * (rank == late))
+        return group.all_reduce(np.ones(4 + (rank == 2), np.float32))
+
+    first = on_all(member)
+    assert all(isinstance(e, paramd.Error) and "[4]" in str(e) and "[5]" in str(e) for e in first), first
+    assert any(isinstance(error, paramd.InvalidArgument) for error in first), first
     for error, (total, later) in zip(first, on_all(sum_of_ranks_and_errors)):
         assert total == 3 and paramd.Aborted in [type(error), *later]
 
