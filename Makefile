@@ -13,6 +13,8 @@ MODE_FLAGS_tsan := -O1 -g1 -fsanitize=thread
 MODE_FLAGS_fuzz := $(MODE_FLAGS_asan) -fsanitize=fuzzer-no-link
 ifeq ($(MODE),fuzz)
 CC := clang
+else
+LINKER := -fuse-ld=gold
 endif
 # Integer tensors wrap, and no kernel reads errno or the floating-point flags.
 LANGUAGE := -std=c11 -D_GNU_SOURCE -fwrapv -fno-math-errno -fno-trapping-math -I. -isystem build/generated
@@ -20,7 +22,7 @@ WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wer
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(MODE_FLAGS_$(MODE)) $(FILE_FLAGS) -pthread -fPIC -fvisibility=hidden -MD -MP $(CFLAGS)
 GRPC := -lgrpc -lgpr
 LIBRARIES = $(GRPC) -lprotobuf-c -levent_core -levent_pthreads -ljansson -lxxhash -lssl -lcrypto -lm
-LINK = $(CC) $(MODE_FLAGS_$(MODE)) -pthread -fuse-ld=gold -Wl,--as-needed $(LDFLAGS)
+LINK = $(CC) $(MODE_FLAGS_$(MODE)) -pthread $(LINKER) -Wl,--as-needed $(LDFLAGS)
 
 PROTOS := $(shell find proto -name '*.proto')
 GENERATED := $(PROTOS:proto/%.proto=build/generated/%.pb-c.c)

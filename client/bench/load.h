@@ -20,7 +20,7 @@ typedef struct pd_bench_totals {
   double seconds;
 
   double cpu_per_call;  // of the process that --pid names, in nanoseconds
-  uint64_t missed;  // calls that were due in the measured time, and found no slot before its end
+  uint64_t missed;      // calls that were due in the measured time, and found no slot before its end
 } pd_bench_totals;
 
 // `totals` starts zeroed. It ends early once `*interrupted` is set. Afterwards the links are disconnected.

@@ -45,7 +45,7 @@ static const pd_flag table[] = {
     {"json", "", PD_FLAG_SWITCH, FIELD(json), "print one JSON object"},
     {"version", "", PD_FLAG_SWITCH, FIELD(version), "print the version"},
     {"help", "", PD_FLAG_SWITCH, FIELD(help), "print this text"},
-    {NULL},
+    {0},
 };
 
 static pd_status *split_targets(pd_words *targets, pd_arena *arena) {

@@ -51,7 +51,7 @@ static const pd_flag table[] = {
     PD_TLS_FLAGS(FIELD(tls), PD_FLAGS_DAEMON),
     {"json", "", PD_FLAG_SWITCH, FIELD(json), 0, "print one JSON object, also for an error"},
     {"help", "", PD_FLAG_SWITCH, FIELD(help), 0, "print this text"},
-    {NULL},
+    {0},
 };
 
 int pd_options_find_command(int count, char *const *arguments) {

@@ -26,12 +26,11 @@ typedef enum pd_rule {
 } pd_rule;
 
 // The scalar inputs, by their names in TensorFlow's ops.
-#define PD_EACH_HYPERPARAMETER(X)                                                                         \
-  X(lr)                                                                                                   \
-  X(alpha)                                                                                                \
-  X(rho)                                                                                                  \
-  X(momentum) X(epsilon) X(l1) X(l2) X(l2_shrinkage) X(lr_power) X(beta) X(beta1) X(beta2) X(beta1_power) \
-      X(beta2_power) X(sign_decay) X(logbase) X(global_step)
+// clang-format off
+#define PD_EACH_HYPERPARAMETER(X) \
+  X(lr) X(alpha) X(rho) X(momentum) X(epsilon) X(l1) X(l2) X(l2_shrinkage) X(lr_power) X(beta) \
+  X(beta1) X(beta2) X(beta1_power) X(beta2_power) X(sign_decay) X(logbase) X(global_step)
+// clang-format on
 
 #define PD_HYPERPARAMETER_INDEX(name) PD_HYPER_##name,
 enum { PD_EACH_HYPERPARAMETER(PD_HYPERPARAMETER_INDEX) PD_HYPER_COUNT };

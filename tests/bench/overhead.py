@@ -18,8 +18,8 @@ import urllib.request
 from pathlib import Path
 
 import tensorflow as tf
-from cost import WORKLOADS
 
+from cost import WORKLOADS
 from harness.tasks import BUILD, Process, free_addresses, task_flags
 from harness.worker import Worker
 

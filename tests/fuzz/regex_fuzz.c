@@ -1,5 +1,5 @@
-// The input is a pattern, a newline and a text. Matches must lie in the text, and a text that matches as a whole
-// must have a match at its start.
+// The input is a pattern, a newline and a text. Matches must lie in the text, and a text that matches as a
+// whole must have a match at its start.
 #include <stdlib.h>
 
 #include "common/base/text.h"
