@@ -4,7 +4,7 @@ export ASAN_OPTIONS := detect_leaks=1:allocator_may_return_null=1
 export UBSAN_OPTIONS := print_stacktrace=1
 export TSAN_OPTIONS := halt_on_error=1:allocator_may_return_null=1
 
-.PHONY: test test-unit test-interop test-programs test-slow test-asan test-tsan lint lint-tools format
+.PHONY: test test-unit test-interop test-interop-ops test-interop-rest test-programs test-slow test-asan test-tsan lint lint-tools format
 
 test: ## run the unit and interop tests, installing what they need
 	@$(MAKE) test-programs
@@ -19,7 +19,18 @@ test-unit: $(BUILD)/bin/unit-tests ## run the Check suites; CK_RUN_SUITE=NAME pi
 	$<
 
 test-interop: test-programs ## run the pytest suites against real TensorFlow; ARGS goes to pytest
+ifdef ARGS
 	PARAMD_BUILD=$(BUILD) tests/run-pytest $(ARGS)
+else
+	@$(MAKE) --output-sync=target -j2 test-interop-ops test-interop-rest
+endif
+
+# pytest uses one core, and the op cases are nearly half of its work.
+test-interop-ops:
+	PARAMD_BUILD=$(BUILD) tests/run-pytest tests/interop/test_ops.py
+
+test-interop-rest:
+	PARAMD_BUILD=$(BUILD) tests/run-pytest --ignore tests/interop/test_ops.py
 
 test-slow: test-programs ## run the tests that are too long or too large for CI; ARGS goes to pytest
 	tests/run-pytest tests/slow $(ARGS)

@@ -84,9 +84,7 @@ def workers_on_one_table():
                     before = ps.cpu_seconds()
                     steps = sum(pool.map(lambda pair: train(*pair), trainers[:count]))
                     cost = (ps.cpu_seconds() - before) / steps * 1e6
-                    print(
-                        f"1 GiB {kind} table, {count} workers: {cost:.0f} us a step, peak {ps.memory_mb('VmHWM'):.0f} MB"
-                    )
+                    print(f"1 GiB {kind} table, {count} workers: {cost:.0f} us, peak {ps.memory_mb('VmHWM'):.0f} MB")
                 for session, _ in trainers:
                     session.close()
 

@@ -147,8 +147,8 @@ def test_variables_are_those_of_tensorflow_sessions(client, worker):
 
 @pytest.mark.parametrize("piece", [7, 1 << 20])
 def test_values_come_back_as_they_went(client, piece):
-    values = [np.float32(1.5), np.zeros((0, 3)), np.arange(24, dtype=np.int16).reshape(2, 3, 4), np.array([True, False]),
-              np.array([[b"", b"\0\xff"], [b"x" * 100, b"y"]], object), np.complex128([1j]), np.array([], object)]  # fmt: skip
+    values = [np.float32(1.5), np.zeros((0, 3)), np.arange(24, dtype=np.int16).reshape(2, 3, 4), np.complex128([1j])]
+    values += [np.array([True, False]), np.array([[b"", b"\0\xff"], [b"x" * 100, b"y"]], object), np.array([], object)]
     for value in values + [np.arange(1_300_001, dtype=np.float32)] * (piece > 7):
         result = client.run(echo(client, tf.as_dtype(value.dtype)), {"x:0": value}, piece=piece)["y:0"]
         assert result.dtype == value.dtype and np.array_equal(result, value)

@@ -9,6 +9,7 @@ import pytest
 from tensorflow.python.framework import op_def_registry
 
 from harness import differential
+from harness.tasks import SANITIZED
 
 HERE = Path(__file__).parent
 for module in sorted((HERE / "op_cases").glob("*.py")):
@@ -19,6 +20,8 @@ OPS = [name for name in differential.declarations() if op_def_registry.get(name)
 # tests/python/test_embedding_ops.py runs these, and test_native.py runs StarRunGraph.
 EMBEDDING_OPS = "Apply Create Export Handle Import Lookup PooledApply PooledLookup Remove Stats Sweep"
 OWN_OPS = [*(f"HashEmbedding{name}" for name in EMBEDDING_OPS.split()), "StarRunGraph"]
+# The plain build runs every case. A sanitised one runs an op's first few, and then a sample, to fit in CI.
+ALWAYS_RUN, STRIDE = 8, 7 if SANITIZED else 1
 
 
 def test_only_the_listed_ops_are_unknown_to_tensorflow():
@@ -59,7 +62,10 @@ def test_results_are_tensorflows(name, stock, worker):
     op, problems, successes = differential.Op(name), [], 0
     assert name in differential.GENERATORS, f"{name} has no case in op_cases/"
     with np.errstate(all="ignore"), concurrent.futures.ThreadPoolExecutor(1) as beside:
-        for case in (case for generator in differential.GENERATORS[name] for case in generator(op)):
+        cases = (case for generator in differential.GENERATORS[name] for case in generator(op))
+        for number, case in enumerate(cases):
+            if successes and number >= ALWAYS_RUN and number % STRIDE:
+                continue
             # Each task works while Python talks to the other.
             asked = None if case.refused_with else beside.submit(differential.outcome, stock, op, case)
             actual = differential.outcome(worker, op, case)

@@ -4,9 +4,9 @@ import tensorflow as tf
 from harness.differential import Case, Var, cases, declarations
 
 SCALARS = {
-    "lr": 0.25, "alpha": 0.5, "rho": 0.75, "momentum": 0.5, "epsilon": 0.125, "l1": 0.25, "l2": 0.5, "l2_shrinkage": 0.125,
+    "lr": 0.25, "alpha": 0.5, "rho": 0.75, "momentum": 0.5, "epsilon": 0.125, "l1": 0.25, "l2": 0.5,
     "lr_power": -0.5, "beta": 0.75, "beta1": 0.75, "beta2": 0.875, "beta1_power": 0.5, "beta2_power": 0.625,
-    "sign_decay": 0.5, "logbase": 1.5,
+    "sign_decay": 0.5, "logbase": 1.5, "l2_shrinkage": 0.125,
 }  # fmt: skip
 OPTIMIZER_OPS = [name for name in declarations() if "Apply" in name and "Accumulator" not in name]
 

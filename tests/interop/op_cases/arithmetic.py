@@ -3,8 +3,8 @@ import tensorflow as tf
 
 from harness.differential import SHAPES, Case, cases
 
-BROADCASTS = [((), (7,)), ((7,), ()), ((4, 1), (3,)), ((2, 1, 3), (2, 5, 1)), ((0, 3), (1, 3)), ((1, 1), (1,)), ((2, 3), (2,)),
-              ((900, 1), (1, 701))]  # fmt: skip
+BROADCASTS = [((), (7,)), ((7,), ()), ((4, 1), (3,)), ((2, 1, 3), (2, 5, 1)), ((0, 3), (1, 3)), ((1, 1), (1,)),
+              ((2, 3), (2,)), ((900, 1), (1, 701))]  # fmt: skip
 
 
 @cases("Add", "AddV2", "Sub", "Mul", "RealDiv", "Minimum", "Maximum")
