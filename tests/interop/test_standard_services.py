@@ -40,6 +40,7 @@ def test_reflection(daemon, version):
     assert services == {
         b"paramd.v1.Paramd",
         b"paramd.v1.Monitor",
+        b"paramd.v1.Leader",
         b"tensorflow.ProfilerService",
         b"tensorflow.WorkerService",
         b"tensorflow.eager.EagerService",
