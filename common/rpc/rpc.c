@@ -97,6 +97,10 @@ grpc_channel_args pd_rpc_args(const pd_rpc_setting *own, size_t count, grpc_arg 
       {GRPC_ARG_MAX_RECEIVE_MESSAGE_LENGTH, -1},
       {GRPC_ARG_MAX_SEND_MESSAGE_LENGTH, -1},
       {GRPC_ARG_ENABLE_CHANNELZ, 0},
+      // Every call passes through every filter, so have only these. A TensorFlow peer may compress.
+      {GRPC_ARG_MINIMAL_STACK, 1},
+      {GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 1},
+      {GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1},
       // A fixed window and large frames move tensors for less CPU than probing the link does.
       {GRPC_ARG_HTTP2_BDP_PROBE, 0},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, unread_window()},

@@ -4,9 +4,6 @@
 #include "common/base/system.h"
 #include "common/rpc/server_state.h"
 
-// Calls posted for each method on each thread. gRPC queues what arrives beyond them.
-enum { POSTED_CALLS = 4 };
-
 // ---- Calls ----
 
 static void free_request(pd_rpc_call *call) {
@@ -336,10 +333,11 @@ pd_status *pd_rpc_server_start(pd_rpc_server *server) {
   for (route *own = server->routes; own; own = own->next) {
     if (server->observer)
       own->meter = server->observer->meter_of(own->method ? own->method->path : "unknown");
-    for (int i = 0; i < server->rpc->thread_count * POSTED_CALLS; i++) {
+    // One for each thread is enough: gRPC queues what arrives meanwhile, and searches all that are posted.
+    for (int i = 0; i < server->rpc->thread_count; i++) {
       pd_rpc_call *call = pd_malloc(sizeof *call);
       if (!call) return pd_out_of_memory();
-      post(call, server, own, server->rpc->threads[i / POSTED_CALLS].queue);
+      post(call, server, own, server->rpc->threads[i].queue);
     }
   }
   return NULL;

@@ -1,8 +1,6 @@
 // What belongs to the whole process. It comes before any other thread starts, so that they all inherit it.
-#include <dlfcn.h>
 #include <malloc.h>
 #include <signal.h>
-#include <stdio.h>
 #include <sys/resource.h>
 
 #include "common/base/alloc.h"
@@ -11,24 +9,10 @@
 
 enum { TICKS_BETWEEN_TRIMS = 5 };
 
-// Debian builds Abseil to track the order of all of gRPC's locks, in one table behind one spin lock. The
-// switch has only a C++ name, which holds the number of Debian's ABI.
-static void stop_lock_tracking(void) {
-  enum { IGNORE_CYCLES = 0 };
-  for (int abi = 1; abi <= 9; abi++) {
-    char name[96];
-    snprintf(name, sizeof name, "_ZN4absl7debian%d29SetMutexDeadlockDetectionModeENS0_15OnDeadlockCycleE",
-             abi);
-    void (*set_mode)(int) = (void (*)(int))dlsym(RTLD_DEFAULT, name);
-    if (set_mode) set_mode(IGNORE_CYCLES);
-  }
-}
-
 static pd_status *start(PD_UNUSED pd_daemon *daemon) {
   signal(SIGPIPE, SIG_IGN);
   signal(SIGXFSZ, SIG_IGN);  // a write past the limit on file sizes fails instead
   pd_flush_denormals();
-  stop_lock_tracking();
   // After one EMFILE gRPC never accepts a connection again.
   struct rlimit files;
   if (getrlimit(RLIMIT_NOFILE, &files) == 0)

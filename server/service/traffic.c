@@ -8,11 +8,10 @@ static const struct {
     {PD_RPC_BULK,
      {"RunGraph", "RegisterGraph", "Enqueue", "RunComponentFunction", "CreateContext", "UpdateContext"}},
     {PD_RPC_SESSION, {"StreamingEnqueue"}},
-    {PD_RPC_CONTROL, {"GetStatus",      "GetReport",        "Check",           "KeepAlive",
-                      "CleanupGraph",   "CleanupAll",       "DeregisterGraph", "DeleteWorkerSession",
-                      "CloseContext",   "MarkRecvFinished", "ListGraphs",      "ListVariables",
-                      "Snapshot",       "GetReport",        "StartProfile",    "StopProfile",
-                      "CollectProfile", "Terminate",        "FollowSequence",  "ListSequences"}},
+    {PD_RPC_CONTROL,
+     {"GetStatus", "GetReport", "Check", "KeepAlive", "CleanupGraph", "CleanupAll", "DeregisterGraph",
+      "DeleteWorkerSession", "CloseContext", "MarkRecvFinished", "ListGraphs", "ListVariables", "Snapshot",
+      "StartProfile", "StopProfile", "CollectProfile", "Terminate", "FollowSequence", "ListSequences"}},
 };
 
 pd_rpc_traffic pd_traffic_of(const char *path) {
