@@ -72,11 +72,13 @@ $(BUILD)/bin/paramd: $(call objects_of,server/main.c) $(SERVER_OBJECTS) $(COMMON
 # Calls between gRPC's shared libraries, and their thread-local variables, make a small call a tenth dearer.
 GRPC_AND_ITS_PARTS = $(filter -lgrpc -lgpr -lupb -lre2 -laddress_sorting -labsl_%,$(sort $(shell pkg-config --static --libs grpc)))
 STATIC_GRPC = -Wl,-Bstatic,--start-group $(GRPC_AND_ITS_PARTS) -Wl,--end-group,-Bdynamic,--gc-sections -lcares -lz -l:libstdc++.so.6
+# See common/rpc/burst.h.
+JOIN_BURSTS := -Wl,--wrap=sendmsg,--wrap=epoll_wait
 ifeq ($(MODE),opt)
-$(BUILD)/bin/paramd $(BUILD)/bin/floor: GRPC = $(STATIC_GRPC)
+$(BUILD)/bin/paramd $(BUILD)/bin/floor: GRPC = $(STATIC_GRPC) $(JOIN_BURSTS)
 endif
 $(BUILD)/bin/unit-tests: $(UNIT_OBJECTS) $(SERVER_OBJECTS) $(COMMON_OBJECTS)
-$(BUILD)/bin/unit-tests: LIBRARIES += $$(pkg-config --libs check)
+$(BUILD)/bin/unit-tests: LIBRARIES += $$(pkg-config --libs check) $(JOIN_BURSTS)
 
 $(BUILD)/bin/%:
 	@mkdir -p $(@D)

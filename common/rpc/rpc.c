@@ -6,18 +6,22 @@
 #include "common/base/alloc.h"
 #include "common/base/log_limit.h"
 #include "common/base/system.h"
+#include "common/rpc/burst.h"
 #include "common/rpc/internal.h"
 
 static _Thread_local pd_rpc_thread *this_thread;
 
 static void *poll_queue(void *argument) {
   this_thread = argument;
+  pd_burst_enable();
   for (;;) {
-    grpc_event done =
-        grpc_completion_queue_next(this_thread->queue, gpr_inf_future(GPR_CLOCK_MONOTONIC), NULL);
+    gpr_timespec until = (pd_burst_holds_writes() ? gpr_inf_past : gpr_inf_future)(GPR_CLOCK_MONOTONIC);
+    grpc_event done = grpc_completion_queue_next(this_thread->queue, until, NULL);
+    if (done.type != GRPC_OP_COMPLETE) pd_burst_end();
     if (done.type == GRPC_QUEUE_SHUTDOWN) return NULL;
     pd_rpc_event *event = done.tag;
     if (done.type == GRPC_OP_COMPLETE) event->handle(event, done.success);
+    pd_burst_end_if_old();
   }
 }
 
