@@ -209,6 +209,10 @@ static pd_status *resolve_instance(pd_share *share) {
     tensorflow__tensor_shape_proto__dim__init(pointers[shape.n_dim] = &dims[shape.n_dim]);
     dims[shape.n_dim].size = share->output->sizes[shape.n_dim];
   }
+  // A stock leader's own op runs with the offsets of whoever asks first.
+  const pd_attr_value *offsets = &share->spec.reduction.offsets;
+  int32_t offset_numbers[PD_MAX_SUBDIVISIONS];
+  for (size_t i = 0; i < offsets->count; i++) offset_numbers[i] = (int32_t)offsets->items[i].number;
   Tensorflow__CompleteInstanceRequest request = TENSORFLOW__COMPLETE_INSTANCE_REQUEST__INIT;
   request.name = (char *)share->context->kernel->op->def->name;
   request.type = (int32_t)share->spec.kind;
@@ -218,6 +222,8 @@ static pd_status *resolve_instance(pd_share *share) {
   request.group_size = share->spec.group_size;
   request.instance_key = share->key.instance;
   request.device_type = "CPU";
+  request.n_subdiv_offset = offsets->count;
+  request.subdiv_offset = offset_numbers;
   request.device = share->device;
   request.is_source = share->spec.kind == PD_BROADCAST && share->spec.input;
   request.step_id = share->spec.is_stateless ? share->key.step_id : 0;

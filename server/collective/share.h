@@ -6,7 +6,7 @@
 // TensorFlow's numbers.
 typedef enum pd_collective_kind { PD_ALL_REDUCE = 0, PD_BROADCAST = 1, PD_ALL_GATHER = 2 } pd_collective_kind;
 
-enum { PD_MAX_GROUP_SIZE = 4096 };
+enum { PD_MAX_GROUP_SIZE = 4096, PD_MAX_SUBDIVISIONS = 4096 };
 
 // How an all-reduce combines elements. `out` may be the same array as an operand.
 typedef struct pd_reduction {

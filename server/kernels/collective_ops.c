@@ -6,8 +6,6 @@
 #include "server/collective/share.h"
 #include "server/kernels/elementwise.h"
 
-enum { MAX_SUBDIVISIONS = 4096 };
-
 typedef struct collective_op {
   pd_collective_kind kind;
   bool has_input;
@@ -55,8 +53,8 @@ static pd_status *read_reduction(const pd_attrs *attrs, pd_reduction *reduction)
                      .divide = divides ? divide : NULL,
                      .offsets = offsets ? *offsets : (pd_attr_value){0},
                      .max_subdivisions = offsets ? -1 : pd_attr_int(attrs, "max_subdivs_per_device")};
-  PD_REQUIRE(reduction->offsets.count <= MAX_SUBDIVISIONS, "there are more than %d subdiv_offsets",
-             MAX_SUBDIVISIONS);
+  PD_REQUIRE(reduction->offsets.count <= PD_MAX_SUBDIVISIONS, "there are more than %d subdiv_offsets",
+             PD_MAX_SUBDIVISIONS);
   return NULL;
 }
 

@@ -154,6 +154,20 @@ def test_stock_members_get_tensorflows_ring(request, cluster, layout):
     step.check()
 
 
+def test_a_stock_leader_that_comes_last_keeps_its_subdivisions(stock_leads):
+    """It takes them from the first member that names the instance."""
+    forming, step = Step(stock_leads[0], (1, 1, 1)), Step(stock_leads[0], (1, 1, 1))
+    forming.reduce([FOUR] * 3)
+    forming.check()
+    step.key = forming.key
+    step.reduce([np.ones(5000, np.float32)] * 3, "CollectiveReduce", subdiv_offsets=[0, -1, 2])
+    step_id = next(step.workers[0].step_ids)
+    calls = step.start(step_id, [1, 2])
+    time.sleep(0.3)
+    for call in calls + step.start(step_id, [0]):
+        np.testing.assert_array_equal(*fetched(call.result()).values(), np.full(5000, 3))
+
+
 def test_a_loop_has_an_instance_for_each_iteration(stock_follows):
     key = next(keys)
     attrs = {"group_size": 3, "group_key": key, "instance_key": key, "merge_op": "Add", "final_op": "Id"}
