@@ -23,7 +23,8 @@ def test_training_survives_a_worker_and_resumes_after_a_ps(cluster, tmp_path):
         assert coordinator("train", 2) == 7
         coordinator("save", path)
 
-        coordinator("stall", 2)
+        # One step only: a second would be cancelled as it starts, which can cost a stock worker a thread for good.
+        coordinator("stall", 1)
         cluster.kill_task("ps", 0)
         assert coordinator("join") == {"error": "UnavailableError", "is_ps_failure": True}
         cluster.start_task("ps", 0)
