@@ -26,6 +26,16 @@ def start_up():
         print(f"listening after {seconds * 1000:.0f} ms, idle at {ps.memory_mb():.1f} MB")
 
 
+def again_if_repeated(action):
+    """A stock master's request ids can repeat in so many steps. Its own worker refuses those too."""
+    try:
+        action()
+    except tf.errors.AbortedError as error:
+        if "RunGraph (Worker) request was received twice" not in error.message:
+            raise
+        action()
+
+
 def steps_and_sessions():
     ps_address, worker_address = free_addresses(2)
     cluster = {"ps": [ps_address], "worker": [worker_address]}
@@ -47,7 +57,7 @@ def steps_and_sessions():
                 sizes = []
                 for _ in range(5):
                     for _ in range(count // 5):
-                        action()
+                        again_if_repeated(action)
                     sizes.append(f"{ps.memory_mb():.1f}")
                 print(f"MB after each fifth of {count} {name}:", *sizes)
 
