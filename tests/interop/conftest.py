@@ -5,6 +5,9 @@ import pytest
 from harness.tasks import Daemon, Stock
 from harness.worker import Worker
 
+# On some processors stock swaps in oneDNN's kernels, whose error codes, spare outputs and node labels are their own.
+OWN_KERNELS = {"TF_ENABLE_ONEDNN_OPTS": "0"}
+
 
 @pytest.fixture(scope="session")
 def connect_to_stock():
@@ -13,7 +16,7 @@ def connect_to_stock():
 
         def connect():
             if not clients or not clients[-1].is_answered():
-                clients.append(Worker(stack.enter_context(Stock.alone()).address))
+                clients.append(Worker(stack.enter_context(Stock.alone(OWN_KERNELS)).address))
             return clients[-1]
 
         yield connect

@@ -117,10 +117,9 @@ class Daemon(Process):
 class Stock(Process):
     """A listening stock TensorFlow task."""
 
-    def __init__(self, cluster, job="ps", index=0, *flags):
-        super().__init__(
-            [sys.executable, Path(__file__).with_name("stock_server.py"), *task_flags(cluster, job, index), *flags]
-        )
+    def __init__(self, cluster, job="ps", index=0, *flags, env=None):
+        script = Path(__file__).with_name("stock_server.py")
+        super().__init__([sys.executable, script, *task_flags(cluster, job, index), *flags], env)
         self.address = cluster[job][index]
         try:
             wait_for(self._is_listening, "the stock task")
@@ -129,8 +128,8 @@ class Stock(Process):
             raise
 
     @classmethod
-    def alone(cls):
-        return cls({"ps": free_addresses(1)})
+    def alone(cls, env=None):
+        return cls({"ps": free_addresses(1)}, env=env)
 
     @classmethod
     def in_cluster(cls, *arguments):
