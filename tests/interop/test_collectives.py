@@ -1,7 +1,6 @@
 """Collectives among daemons, and with stock members and leaders."""
 
 import functools
-import time
 
 import numpy as np
 import pytest
@@ -163,7 +162,8 @@ def test_a_stock_leader_that_comes_last_keeps_its_subdivisions(stock_leads):
     step.reduce([np.ones(5000, np.float32)] * 3, "CollectiveReduce", subdiv_offsets=[0, -1, 2])
     step_id = next(step.workers[0].step_ids)
     calls = step.start(step_id, [1, 2])
-    time.sleep(0.3)
+    for follower in step.workers[1:3]:
+        follower.until_waiting(1, kind="collective", step_id=step_id)
     for call in calls + step.start(step_id, [0]):
         np.testing.assert_array_equal(*fetched(call.result()).values(), np.full(5000, 3))
 
@@ -257,7 +257,7 @@ def test_bad_arguments_are_named(daemons):
 
 
 def test_clean_up_ends_running_ops_and_the_id_can_run_again(daemons):
-    workers, addresses = daemons
+    workers, _ = daemons
     warm = Step(workers, (1, 1, 1))
     warm.reduce([FOUR] * 3)
     warm.check()
@@ -270,15 +270,14 @@ def test_clean_up_ends_running_ops_and_the_id_can_run_again(daemons):
     step_id = next(keys)
     # Task 1 sends its share to task 0, which has not begun.
     (call,) = failed.start(step_id, [1])
-    wait_for(lambda: GrpcClient(addresses[1]).ask("GetStatus").live_steps, "the step")
-    time.sleep(0.1)
+    workers[1].until_waiting(1, kind="collective", step_id=step_id)
     workers[1].call("CleanupGraph", step_id=step_id)
     with fails_with("ABORTED", "cleaned up"):
         call.result()
     (late,) = failed.start(step_id, [0])
     with fails_with("ABORTED", task_name(1)):
         late.result()
-    time.sleep(0.1)
+    warm.check()  # links keep their order, so the news of the failure has now reached every member
     for worker in workers:
         worker.call("CleanupGraph", step_id=step_id)
     retried.check(step_id)
@@ -338,7 +337,8 @@ def test_eleven_tasks_are_ranked_as_by_stock(daemons, stock_leads):
 def test_a_bad_call_does_not_spoil_a_group(daemons):
     leader, key = daemons[0][0], next(keys)
     early_and_wrong, first = join(leader, key, 3, 7), join(leader, key, 2, 1)
-    time.sleep(0.1)
+    for size in (3, 2):
+        leader.until_waiting(1, key=f"group {key} of {size}")
     with fails_with("INTERNAL", "size"):
         join(leader, key, 1, 8).result()
     assert join(leader, key, 2, 2).result() == first.result()
@@ -358,8 +358,10 @@ def test_a_bad_call_does_not_spoil_a_group(daemons):
 
 def test_a_caller_that_has_left_keeps_no_place(daemons):
     leader, key = daemons[0][0], next(keys)
-    assert join(leader, key, 2, 9, timeout=0.05).code().name == "DEADLINE_EXCEEDED"
-    time.sleep(0.3)
+    leaving = join(leader, key, 2, 9)
+    leader.until_waiting(1, key=f"group {key} of 2")
+    leaving.cancel()
+    leader.until_waiting(0, key=f"group {key} of 2")
     for call in [join(leader, key, 2, task) for task in (1, 2)]:
         assert not any("task:9" in device.name for device in call.result().device_attributes)
 

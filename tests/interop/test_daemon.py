@@ -82,7 +82,7 @@ def test_sigterm_fails_waiting_calls():
             worker.start_run(worker.register(graph)),
             worker.start("RecvTensor", step_id=1, rendezvous_key=graph.key("never")),
         ]
-        worker.register(graph)  # gives the calls time to arrive
+        worker.until_waiting(2)
     for call in calls:
         with fails_with("UNAVAILABLE", "shutting down"):
             call.result()

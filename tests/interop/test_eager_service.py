@@ -2,13 +2,12 @@
 
 import itertools
 import random
-import time
 
 import numpy as np
 import pytest
 import tensorflow as tf
 
-from harness.eager import ANONYMOUS, Context, converted, server_def
+from harness.eager import ANONYMOUS, Context, converted, server_def, signed
 from harness.functions import Function
 from harness.graphs import tensor_proto, unique
 from harness.tasks import SANITIZED, Daemon, free_addresses, wait_for
@@ -119,8 +118,10 @@ def test_closing_ends_what_waits(own):
     waiter.runs(waiter.add("_Recv", tensor_type=F, **own.edge("never")))
     own.register(waiter, is_component=True)
     dequeue = own.item("QueueDequeueV2", queue_of(own), component_types=[F])
-    waits = [own.start_component(waiter.name, step_id=new_step()), own.start("Enqueue", queue=[dequeue])]
-    time.sleep(0.1)
+    step_id = new_step()
+    waits = [own.start_component(waiter.name, step_id=step_id), own.start("Enqueue", queue=[dequeue])]
+    own.worker.until_waiting(1, step_id=step_id)
+    own.worker.until_waiting(1, step_id=signed(own.id))
     own.call("CloseContext")
     assert [wait.exception().code().name for wait in waits] == ["ABORTED"] * 2
 
@@ -134,7 +135,7 @@ def test_a_compiled_receive_follows_its_peer_to_a_new_address(own):
         receiver.returns(receiver.add("_Recv", tensor_type=F, **context.edge("value", sender.device)) + ":tensor:0")
         context.register(receiver, is_component=True)
         lost = context.start_component(receiver.name, step_id=new_step())
-        time.sleep(0.1)
+        own.worker.until_waiting(1, address=nowhere[1])
         moved = server_def({"ps": nowhere[:1], "worker": [peer.address]})
         update = {"server_def": moved, "cluster_device_attributes": [sender.device], "context_view_id": 1}
         assert context.call("UpdateContext", **update).device_attributes[0] == context.device
@@ -237,9 +238,9 @@ def test_a_fetch_outlives_a_failed_op(context):
 
 def test_a_cancelled_receive_takes_nothing(own):
     waiting = own.start("Enqueue", queue=[own.item("_Recv", tensor_type=F, **own.edge("value"))])
-    time.sleep(0.1)
+    own.worker.until_waiting(1, step_id=signed(own.id))
     waiting.cancel()
-    time.sleep(0.3)
+    own.worker.until_waiting(0, step_id=signed(own.id))
     own.run("_Send", 1.0, T=F, **own.edge("value"))
     assert to_array(own.start_fetch("value").result().tensor) == 1
 

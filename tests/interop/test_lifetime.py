@@ -24,7 +24,7 @@ def relay(worker):
 
 def park(worker, handle, step_id):
     call = worker.start_run(handle, fetches=["out"], step_id=step_id)
-    worker.call("GetStatus")  # with one network thread, the earlier call has now arrived
+    worker.until_waiting(1, step_id=step_id)
     return call
 
 
@@ -90,7 +90,7 @@ def test_the_watchdog_starves_when_the_port_accepts_no_more(tmp_path):
 
 
 def test_a_step_under_way_finishes_and_a_new_one_is_refused():
-    with Daemon.alone("--threads", "1", "--drain-timeout", "50s") as daemon:
+    with Daemon.alone("--drain-timeout", "50s") as daemon:
         worker = Worker(daemon.address)
         first, second = relay(worker)
         waiting = park(worker, first, 7)
@@ -122,7 +122,7 @@ def test_a_tensor_that_a_run_has_left_can_still_be_fetched():
     [("0.2", 1, "unfinished after --drain-timeout 200ms, and now fail: 1"), ("1h", 2, "shutting down at once")],
 )
 def test_a_drain_ends_with_its_time_or_a_second_signal(timeout, signals, logged):
-    with Daemon.alone("--threads", "1", "--drain-timeout", timeout) as daemon:
+    with Daemon.alone("--drain-timeout", timeout) as daemon:
         worker = Worker(daemon.address)
         waiting = park(worker, relay(worker)[0], 1)
         for _ in range(signals):
@@ -142,7 +142,7 @@ def test_a_hang_up_stops_it_cleanly_except_under_nohup():
 
 
 def test_idle_exit_waits_for_the_job_to_begin_and_for_its_last_call():
-    flags = ["--threads", "1", "--idle-exit", "0.5s"]
+    flags = ["--idle-exit", "0.5s"]
     with Daemon.alone(*flags) as unused, Daemon.alone(*flags) as waited_on, Daemon.alone(*flags) as finished:
         Worker(unused.address)
         worker = Worker(waited_on.address)

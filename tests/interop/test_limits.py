@@ -169,10 +169,11 @@ def test_the_limit_on_open_calls_spares_clean_up():
         key = worker.graph().key("never")
         calls = [worker.start("RecvTensor", step_id=1, rendezvous_key=key) for _ in range(12)]
         wait_for(lambda: sum(call.done() for call in calls) >= 4, "the refusals")
+        wait_for(lambda: sum(call.done() for call in calls) + len(worker.waits()) == 12, "the others to wait")
         worker.call("CleanupGraph", step_id=1)
         codes = [call.code() for call in calls]
         assert codes.count(grpc.StatusCode.RESOURCE_EXHAUSTED) in (4, 5)  # the first GetStatus may linger
-        assert "--max-calls" in calls[-1].details()
+        assert all("--max-calls" in call.details() for call in calls if call.code().name != "ABORTED")
         worker.register(worker.graph())
 
 

@@ -126,7 +126,7 @@ def test_recv_tensor_before_or_after_the_run(worker, early):
     handle, step_id = negation(worker), -next(worker.step_ids)
     if early:
         waiting = receive(worker, step_id, "y")
-        assert worker.is_answered() and not waiting.done()
+        worker.until_waiting(1, step_id=step_id)
     worker.run(handle, {"x": [1.0, 2.0]}, step_id=step_id)
     assert list(to_array((waiting if early else receive(worker, step_id, "y")).result().tensor)) == [-1, -2]
     with fails_with("DEADLINE_EXCEEDED"):
@@ -145,6 +145,7 @@ def test_a_cancelled_recv_tensor_takes_nothing_and_spares_the_step(worker):
     step_id = next(worker.step_ids)
     with fails_with("DEADLINE_EXCEEDED"):
         receive(worker, step_id, "y", timeout=0.2).result()
+    worker.until_waiting(0, step_id=step_id)
     assert worker.run(negation(worker), {"x": 2.0}, ["y"], step_id=step_id) == {"y": -2}
 
 
@@ -186,7 +187,7 @@ def test_a_step_id_can_come_again_without_clean_up(worker):
 def test_cancelling_a_run_fails_its_step(worker):
     step_id = next(worker.step_ids)
     receiver, run = receive(worker, step_id, "y"), worker.start_run(negation(worker), step_id=step_id)
-    negation(worker)  # gives the run time to arrive
+    worker.until_waiting(2, step_id=step_id)
     run.cancel()
     with fails_with("CANCELLED"):
         receiver.result()
@@ -195,10 +196,9 @@ def test_cancelling_a_run_fails_its_step(worker):
 def test_clean_up_ends_a_steps_waits(worker):
     step_id = next(worker.step_ids)
     calls = [receive(worker, step_id, "y"), worker.start_run(negation(worker), step_id=step_id)]
-    for call in calls:
-        while not call.done():
-            worker.call("CleanupGraph", step_id=step_id)
-        assert call.exception().code().name == "ABORTED"
+    worker.until_waiting(2, step_id=step_id)
+    worker.call("CleanupGraph", step_id=step_id)
+    assert [call.code().name for call in calls] == ["ABORTED"] * 2
 
 
 def test_partial_runs(worker):

@@ -2,16 +2,19 @@
 
 import contextlib
 import itertools
+import json
 import random
 
 import grpc
 import numpy as np
 import tensorflow as tf
+from google.protobuf.wrappers_pb2 import StringValue, UInt32Value
 from tensorflow.core.framework import tensor_pb2
 from tensorflow.python.eager import context
 
 from harness import schemas
 from harness.graphs import Graph, tensor_proto
+from harness.tasks import wait_for
 
 
 def message(name, /, **fields):
@@ -56,6 +59,17 @@ class Worker:
 
     def is_answered(self):
         return self.start("GetStatus").exception() is None
+
+    def waits(self, **facts):
+        """The rows of paramd's `waits` report that have these members."""
+        # The request and the reply have one field each, as the wrapper types do.
+        ask = self.channel.unary_unary("/paramd.v1.Monitor/GetReport", response_deserializer=StringValue.FromString)
+        report = json.loads(ask(UInt32Value(value=10_000).SerializeToString(), timeout=60).value)
+        return [row for row in report["waits"] if all(row.get(name) == str(value) for name, value in facts.items())]
+
+    def until_waiting(self, count, **facts):
+        """Calls overtake one another, even on one connection, so a later answer does not show that one has begun."""
+        wait_for(lambda: len(self.waits(**facts)) == count, f"{count} waits with {facts}")
 
     def graph(self):
         return Graph(self.device)
