@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from harness.graphs import dtype_of
 from harness.groups import LEADER, Cluster, Member, collective, keys, outcome, reduce_graph, task_name
-from harness.native import GrpcClient, StarClient
+from harness.native import StarClient
 from harness.tasks import Daemon, Stock, wait_for
 from harness.worker import Worker, fails_with, fetched
 
