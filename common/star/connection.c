@@ -27,7 +27,7 @@ struct pd_star_connection {
   struct event *readable, *writable, *next_turn, *hello_overdue;
   pd_star_outbox outbox;
   bool corked;       // the loop is handling a read, and will write afterwards
-  bool loop_writes;  // `writable` is pending or active
+  bool loop_writes;  // `writable` is pending
   bool paused;       // `readable` is not
   bool broken;
   bool put_off;      // the handler has left a frame in the parser
@@ -78,6 +78,10 @@ static void flush_locked(pd_star_connection *connection) {
   note_backlog_locked(connection, connection->loop_writes);
 }
 
+static void flush_unless_loop_will_locked(pd_star_connection *connection) {
+  if (!connection->corked && !connection->loop_writes) flush_locked(connection);
+}
+
 // On the loop.
 static void push_back_locked(pd_star_connection *connection) {
   size_t calls = connection->outbox.by_call.count;
@@ -109,16 +113,17 @@ void pd_star_send(pd_star_connection *connection, uint32_t call, pd_writer *fram
   if (connection->link.socket < 0 || connection->broken ||
       !pd_star_outbox_add(&connection->outbox, call, frames)) {
     break_locked(connection);
-  } else if (!connection->corked && !connection->loop_writes) {
-    connection->loop_writes = more_follows && connection->outbox.bytes < SMALL_SEND;
-    if (connection->loop_writes) {
-      event_active(connection->writable, EV_WRITE, 0);
-    } else {
-      flush_locked(connection);
-    }
+  } else if (!more_follows || connection->outbox.bytes >= SMALL_SEND) {
+    flush_unless_loop_will_locked(connection);
   }
   pthread_mutex_unlock(&connection->mutex);
   pd_writer_clear(frames);
+}
+
+void pd_star_flush(pd_star_connection *connection) {
+  pthread_mutex_lock(&connection->mutex);
+  if (connection->link.socket >= 0) flush_unless_loop_will_locked(connection);
+  pthread_mutex_unlock(&connection->mutex);
 }
 
 void pd_star_withdraw(pd_star_connection *connection, uint32_t call) {
@@ -200,7 +205,7 @@ static void take_turn(pd_star_connection *connection, bool resumed) {
 
   pthread_mutex_lock(&connection->mutex);
   connection->corked = false;
-  if (!connection->loop_writes) flush_locked(connection);
+  flush_unless_loop_will_locked(connection);
   push_back_locked(connection);
   pthread_mutex_unlock(&connection->mutex);
   if (!open) finish(connection, reason);

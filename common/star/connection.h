@@ -29,9 +29,10 @@ void pd_star_start(pd_star_connection *connection);
 // After `on_closed`, from any thread, once nobody sends any more.
 void pd_star_free(pd_star_connection *connection);
 
-// Empties `frames`. After the connection has closed they are dropped. With `more_follows`, a small send from
-// outside the loop is left for the loop to write, together with what comes next.
+// Empties `frames`. After the connection has closed they are dropped. With `more_follows`, a small send may
+// wait for the next one, or for pd_star_flush, so that they share a write.
 void pd_star_send(pd_star_connection *connection, uint32_t call, pd_writer *frames, bool more_follows);
+void pd_star_flush(pd_star_connection *connection);
 
 // Afterwards nothing that the call lent is used any more.
 void pd_star_withdraw(pd_star_connection *connection, uint32_t call);

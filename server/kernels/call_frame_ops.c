@@ -36,6 +36,6 @@ static const pd_op_def ops[] = {
     PD_OP("_Arg", "-> output:T", ATTRS, .compute = take_argument, .init = read_index,
           .flags = PD_OP_CHEAP | PD_OP_DEAD_OUTPUTS),
     PD_OP("_Retval", "input:T ->", ATTRS, .compute = give_result, .init = read_index,
-          .flags = PD_OP_CHEAP | PD_OP_RUNS_DEAD),
+          .flags = PD_OP_CHEAP | PD_OP_RUNS_DEAD | PD_OP_ON_DRIVER),
 };
 PD_OP_FAMILY(call_frame, ops);

@@ -195,7 +195,8 @@ static bool fly(flight *out) {
     context->kernel->op->def->start(context);
     return false;
   }
-  return hand_back(out, status ? status : context->kernel->compute(context));
+  if (!status && !(out->node->flags & PD_OP_ON_DRIVER)) status = context->kernel->compute(context);
+  return hand_back(out, status);
 }
 
 static void fly_on_pool(pd_task *task) {
@@ -227,6 +228,8 @@ static void land_all(run *own, flight *stack) {
   }
   for (flight *next, *out = in_order; out; out = next) {
     next = out->next;
+    if (!out->status && out->node->flags & PD_OP_ON_DRIVER)
+      out->status = out->node->kernel->compute(&out->context);
     record_time(out->node, out->start, out->end);
     complete(own, out->iteration, out->node, out->status, out->context.is_dead, true);
     own->in_flight--;
@@ -343,13 +346,16 @@ static flight *drive_until_idle(run *own, int64_t *slice, bool on_pool) {
     if (atomic_load_explicit(&own->inbox, memory_order_relaxed) != &inbox_end) {
       land_all(own, atomic_exchange(&own->inbox, &inbox_end));
     }
-    if (!run_ready_nodes(own, slice, on_pool ? &kept : NULL)) {
-      if (kept) pd_pool_submit(pool, &kept->task, fly_on_pool);
-      pd_pool_submit(pool, &own->resume, resume_on_pool);
+    bool is_idle = run_ready_nodes(own, slice, on_pool ? &kept : NULL);
+    if (is_idle && !own->in_flight) {
+      finish(own);
       return NULL;
     }
-    if (!own->in_flight) {
-      finish(own);
+    pd_call_frame *frame = own->options.call_frame;
+    if (frame && frame->on_pause) frame->on_pause(frame);
+    if (!is_idle) {
+      if (kept) pd_pool_submit(pool, &kept->task, fly_on_pool);
+      pd_pool_submit(pool, &own->resume, resume_on_pool);
       return NULL;
     }
     flight *empty = &inbox_end;

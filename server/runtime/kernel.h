@@ -77,6 +77,8 @@ typedef struct pd_call_frame {
   uint32_t argument_count, result_count;
   // Called as soon as a result is ready, one call at a time, and must not block. Owns `value`.
   void (*set_result)(struct pd_call_frame *frame, uint32_t index, pd_tensor *value);
+  // Optional, and likewise. The run goes on later, so results that were held back to go together must go now.
+  void (*on_pause)(struct pd_call_frame *frame);
   // Set by the kernels that call functions; 0 and NULL in the outermost frame.
   uint32_t depth;
   atomic_size_t *nested_bytes;  // what the open calls inside the outermost one hold

@@ -29,6 +29,7 @@ typedef enum pd_op_flag {
   PD_OP_UNSHARED = 1 << 2,   // each node gets its own kernel, which may depend on its name and session
   PD_OP_RUNS_DEAD = 1 << 3,  // runs even when inputs are dead; those are NULL
   PD_OP_DEAD_OUTPUTS = 1 << 4,  // may leave outputs NULL, which makes them dead
+  PD_OP_ON_DRIVER = 1 << 5,     // only the run's driver computes it, even if its inputs were read on the pool
 } pd_op_flag;
 
 // The ops that the executor must know.

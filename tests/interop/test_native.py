@@ -50,9 +50,9 @@ def echo(client, dtype=tf.float32):
     return client.register(graph, ["x"], ["y"])
 
 
-def sender(client, **devices):
+def sender(client, edge="edge", **devices):
     graph = new_graph()
-    graph.add("_Send", placeholder(graph, "x"), name="send", tensor_name="edge", **FLOAT, **devices)
+    graph.add("_Send", placeholder(graph, "x"), name="send", tensor_name=edge, **FLOAT, **devices)
     return client.register(graph, ["x"], targets=["send"])
 
 
@@ -234,6 +234,21 @@ def test_a_quick_fetch_arrives_while_another_is_blocked(client):
         client.run(sender(client), {"x": 1.0}, step=(step[0], 3))
     client.run(sender(client), {"x": 5.0}, step=step)
     assert list(fetches) == [("slow:0", 5)]
+
+
+def test_a_fetch_between_two_waits_arrives_before_the_second_ends(client, admin):
+    graph = new_graph()
+    graph.const(7.0, name="quick")
+    for edge in ("first", "edge"):
+        graph.add("_Recv", name=edge, tensor_name=edge, tensor_type=tf.float32)
+    step = (next(step_ids), 3)
+    fetches = iter(client.start(client.register(graph, fetches=["quick", "first", "edge"]), step=step))
+    assert next(fetches) == ("quick:0", 7)
+    # From another connection, whose thread then goes on with the run.
+    admin.run(sender(admin, edge="first"), {"x": 1.0}, step=step)
+    assert next(fetches) == ("first:0", 1)
+    admin.run(sender(admin), {"x": 2.0}, step=step)
+    assert list(fetches) == [("edge:0", 2)]
 
 
 def test_a_steps_rendezvous_lasts_until_its_last_subgraph(client):

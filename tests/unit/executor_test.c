@@ -194,6 +194,83 @@ TEST(an_update_of_a_locked_variable_does_not_block_the_caller) {
   clean_up(runtime, plan);
 }
 
+// ---- Results ----
+
+static atomic_int results_given, results_at_pause, pauses;
+static sem_t result_entered, result_may_return;
+
+static void count_result(PD_UNUSED pd_call_frame *frame, PD_UNUSED uint32_t index, pd_tensor *value) {
+  pd_tensor_release(value);
+  results_given++;
+}
+
+static void note_pause(PD_UNUSED pd_call_frame *frame) {
+  results_at_pause = results_given;
+  pauses++;
+}
+
+TEST(a_run_that_waits_pauses_once_after_the_results_that_are_ready) {
+  enum { READY = 50 };
+  pd_runtime *runtime = start_runtime(&test_ops);
+  test_graph graph = {0};
+  add_node(&graph, "one = Const dtype=int32 value=i:1");
+  add_node(&graph, "parked = Park one");
+  for (int i = 0; i < READY; i++) add_node(&graph, "r%d = _Retval one T=int32 index=%d", i, i);
+  add_node(&graph, "late = _Retval parked T=int32 index=%d", READY);
+  pd_plan *plan = compile(runtime, &graph);
+  pd_call_frame frame = {.result_count = READY + 1, .set_result = count_result, .on_pause = note_pause};
+  test_run run = {.call_frame = &frame};
+  start_run(&run, runtime, plan);
+  ck_assert(pauses == 1 && results_at_pause == READY);
+  resume(parked[0]);
+  ASSERT_OK(finish_run(&run));
+  ck_assert(pauses == 1 && results_given == READY + 1);
+  clean_up(runtime, plan);
+}
+
+static void hold_first_result(pd_call_frame *frame, uint32_t index, pd_tensor *value) {
+  if (index == 0) {
+    sem_post(&result_entered);
+    sem_wait(&result_may_return);
+  }
+  count_result(frame, index, value);
+}
+
+TEST(results_come_one_at_a_time_when_a_variable_is_read_on_the_pool) {
+  pd_runtime *runtime = start_runtime(&test_ops);
+  pd_resource_key key = {pd_ref_variable_kind.code, 0, pd_bytes_of("ps"), pd_bytes_of("v")};
+  pd_variable *variable;
+  ASSERT_OK(pd_variable_new(&pd_ref_variable_kind, &key, PD_INT32, PD_ANY_SHAPE, &variable));
+  ck_assert_ptr_eq(pd_store_add(runtime->store, &variable->resource), variable);
+  test_graph graph = {0};
+  add_node(&graph, "v = VariableV2 dtype=int32 shape=?");
+  add_node(&graph, "held = _Retval v T=int32 index=0");
+  add_node(&graph, "one = Const dtype=int32 value=i:1");
+  add_node(&graph, "parked = Park one");
+  add_node(&graph, "other = _Retval parked T=int32 index=1");
+  pd_plan *plan = compile(runtime, &graph);
+  sem_init(&result_entered, 0, 0);
+  sem_init(&result_may_return, 0, 0);
+  pd_update update = {.count = 1, .variables = {variable}};
+  pd_tensor *five;
+  ASSERT_OK(pd_tensor_new_from(PD_INT32, PD_SCALAR, &(int32_t){5}, &five));
+  ASSERT_OK(pd_update_lock(&update, true));
+  pd_update_replace(&update, five);
+  pd_call_frame frame = {.result_count = 2, .set_result = hold_first_result};
+  test_run run = {.call_frame = &frame};
+  start_run(&run, runtime, plan);
+  pd_update_unlock(&update);
+  sem_wait(&result_entered);
+  resume(parked[0]);
+  ck_assert_int_eq(results_given, 0);
+  sem_post(&result_may_return);
+  ASSERT_OK(finish_run(&run));
+  ck_assert_int_eq(results_given, 2);
+  pd_tensor_release(five);
+  pd_resource_release(variable);
+  clean_up(runtime, plan);
+}
+
 // ---- Loops and random graphs ----
 
 // Counts `start` down to 0. NAME/i is the counter in the body, and NAME/exit what leaves.

@@ -85,7 +85,7 @@ static void on_done(pd_native_run *run, pd_status *status) {
   write_and_unlock(own);
 }
 
-static const pd_native_door door = {on_fetch, on_done};
+static const pd_native_door door = {.on_fetch = on_fetch, .on_done = on_done};
 
 // ---- Feeds ----
 

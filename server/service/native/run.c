@@ -15,8 +15,15 @@ static void set_result(pd_call_frame *frame, uint32_t index, pd_tensor *value) {
     if (!run->refused_fetch) run->refused_fetch = pd_status_retain(status);
     pd_step_fail(run->share.step, status);
   } else {
+    run->fetched_since_pause = true;
     run->door->on_fetch(run, &fetch);
   }
+}
+
+static void on_pause(pd_call_frame *frame) {
+  pd_native_run *run = PD_CONTAINER_OF(frame, pd_native_run, frame);
+  if (run->fetched_since_pause && run->door->on_pause) run->door->on_pause(run);
+  run->fetched_since_pause = false;
 }
 
 pd_status *pd_native_run_open(pd_native_run *run, pd_native *native, const pd_native_door *door,
@@ -34,7 +41,8 @@ pd_status *pd_native_run_open(pd_native_run *run, pd_native *native, const pd_na
       (pd_call_frame){.arguments = pd_arena_alloc(&run->arena, signature->feed_count, sizeof(pd_tensor *)),
                       .argument_count = (uint32_t)signature->feed_count,
                       .result_count = (uint32_t)signature->fetch_count,
-                      .set_result = set_result};
+                      .set_result = set_result,
+                      .on_pause = on_pause};
   return run->feeds && run->fetched && run->frame.arguments ? NULL : pd_out_of_memory();
 }
 

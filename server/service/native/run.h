@@ -19,6 +19,8 @@ typedef struct pd_native_run pd_native_run;
 typedef struct pd_native_door {
   // Called for each fetch as soon as it is ready, one at a time, on any thread. It takes over `fetch`.
   void (*on_fetch)(pd_native_run *run, pd_outgoing *fetch);
+  // Optional. No more fetches come for now, so the door sends any that it has held back.
+  void (*on_pause)(pd_native_run *run);
   // Called once, last, on any thread. Owns `status`.
   void (*on_done)(pd_native_run *run, pd_status *status);
 } pd_native_door;
@@ -32,6 +34,7 @@ struct pd_native_run {
   pd_arena arena;
   pd_assembly *feeds;
   bool *fetched;
+  bool fetched_since_pause;
   pd_status *refused_fetch;  // the first fetch that could not be sent
   pd_call_frame frame;
   pd_step_share share;

@@ -144,11 +144,15 @@ static void on_fetch(pd_native_run *run, pd_outgoing *fetch) {
   pd_star_send(call->door->connection, call->id, &frames, true);
 }
 
+static void on_pause(pd_native_run *run) {
+  pd_star_flush(PD_CONTAINER_OF(run, star_call, run)->door->connection);
+}
+
 static void on_done(pd_native_run *run, pd_status *status) {
   finish_call(PD_CONTAINER_OF(run, star_call, run), status);
 }
 
-static const pd_native_door native_door = {on_fetch, on_done};
+static const pd_native_door native_door = {on_fetch, on_pause, on_done};
 
 // ---- Frames ----
 
