@@ -167,30 +167,36 @@ TEST(measured_cost_moves_a_node_between_inline_and_the_pool) {
   clean_up(runtime, plan);
 }
 
-TEST(an_update_of_a_locked_variable_does_not_block_the_caller) {
-  pd_runtime *runtime = start_runtime(&test_ops);
-  pd_resource_key key = {pd_resource_variable_kind.code, 0, pd_bytes_of("ps"), pd_bytes_of("v")};
+// Stores the variable "v" with the value 5. The caller unlocks and releases it.
+static pd_update lock_new_variable(pd_runtime *runtime, const pd_resource_kind *kind) {
+  pd_resource_key key = {kind->code, 0, pd_bytes_of("ps"), pd_bytes_of("v")};
   pd_variable *variable;
-  ASSERT_OK(pd_variable_new(&pd_resource_variable_kind, &key, PD_INT32, PD_ANY_SHAPE, &variable));
+  ASSERT_OK(pd_variable_new(kind, &key, PD_INT32, PD_ANY_SHAPE, &variable));
   ck_assert_ptr_eq(pd_store_add(runtime->store, &variable->resource), variable);
-  test_graph graph = {0};
-  add_node(&graph, "v = VarHandleOp dtype=int32 shape=?");
-  add_node(&graph, "count = ResourceCountUpTo v T=int32 limit=9");
-  add_node(&graph, "record = Record count");
-  pd_plan *plan = compile(runtime, &graph);
   pd_update update = {.count = 1, .variables = {variable}};
   pd_tensor *five;
   ASSERT_OK(pd_tensor_new_from(PD_INT32, PD_SCALAR, &(int32_t){5}, &five));
   ASSERT_OK(pd_update_lock(&update, true));
   pd_update_replace(&update, five);
+  pd_tensor_release(five);
+  return update;
+}
+
+TEST(an_update_of_a_locked_variable_does_not_block_the_caller) {
+  pd_runtime *runtime = start_runtime(&test_ops);
+  test_graph graph = {0};
+  add_node(&graph, "v = VarHandleOp dtype=int32 shape=?");
+  add_node(&graph, "count = ResourceCountUpTo v T=int32 limit=9");
+  add_node(&graph, "record = Record count");
+  pd_plan *plan = compile(runtime, &graph);
+  pd_update update = lock_new_variable(runtime, &pd_resource_variable_kind);
   test_run run = {0};
   start_run(&run, runtime, plan);
   ck_assert_int_eq(recorded_count, 0);
   pd_update_unlock(&update);
   ASSERT_OK(finish_run(&run));
   ck_assert_int_eq(recorded_sum, 5);
-  pd_tensor_release(five);
-  pd_resource_release(variable);
+  pd_resource_release(update.variables[0]);
   clean_up(runtime, plan);
 }
 
@@ -238,10 +244,6 @@ static void hold_first_result(pd_call_frame *frame, uint32_t index, pd_tensor *v
 
 TEST(results_come_one_at_a_time_when_a_variable_is_read_on_the_pool) {
   pd_runtime *runtime = start_runtime(&test_ops);
-  pd_resource_key key = {pd_ref_variable_kind.code, 0, pd_bytes_of("ps"), pd_bytes_of("v")};
-  pd_variable *variable;
-  ASSERT_OK(pd_variable_new(&pd_ref_variable_kind, &key, PD_INT32, PD_ANY_SHAPE, &variable));
-  ck_assert_ptr_eq(pd_store_add(runtime->store, &variable->resource), variable);
   test_graph graph = {0};
   add_node(&graph, "v = VariableV2 dtype=int32 shape=?");
   add_node(&graph, "held = _Retval v T=int32 index=0");
@@ -251,11 +253,7 @@ TEST(results_come_one_at_a_time_when_a_variable_is_read_on_the_pool) {
   pd_plan *plan = compile(runtime, &graph);
   sem_init(&result_entered, 0, 0);
   sem_init(&result_may_return, 0, 0);
-  pd_update update = {.count = 1, .variables = {variable}};
-  pd_tensor *five;
-  ASSERT_OK(pd_tensor_new_from(PD_INT32, PD_SCALAR, &(int32_t){5}, &five));
-  ASSERT_OK(pd_update_lock(&update, true));
-  pd_update_replace(&update, five);
+  pd_update update = lock_new_variable(runtime, &pd_ref_variable_kind);
   pd_call_frame frame = {.result_count = 2, .set_result = hold_first_result};
   test_run run = {.call_frame = &frame};
   start_run(&run, runtime, plan);
@@ -266,8 +264,7 @@ TEST(results_come_one_at_a_time_when_a_variable_is_read_on_the_pool) {
   sem_post(&result_may_return);
   ASSERT_OK(finish_run(&run));
   ck_assert_int_eq(results_given, 2);
-  pd_tensor_release(five);
-  pd_resource_release(variable);
+  pd_resource_release(update.variables[0]);
   clean_up(runtime, plan);
 }
 
