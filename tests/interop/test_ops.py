@@ -55,7 +55,7 @@ def test_declaration_is_tensorflows(name):
 
 
 @pytest.mark.parametrize("name", OPS)
-def test_results_are_tensorflows(name, stock, worker):
+def test_results_are_tensorflows(name, oracle, worker):
     if name in differential.COVERED_ELSEWHERE:
         assert f'"{name}"' in (HERE / differential.COVERED_ELSEWHERE[name]).read_text()
         return
@@ -67,7 +67,7 @@ def test_results_are_tensorflows(name, stock, worker):
             if successes and number >= ALWAYS_RUN and number % STRIDE:
                 continue
             # Each task works while Python talks to the other.
-            asked = None if case.refused_with else beside.submit(differential.outcome, stock, op, case)
+            asked = None if case.refused_with else beside.submit(oracle.outcome, op, case)
             actual = differential.outcome(worker, op, case)
             expected = case.refused_with or asked.result()
             successes += not isinstance(expected, str)

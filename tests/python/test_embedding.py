@@ -8,7 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import paramd
-from harness.tasks import wait_for
+from harness.tasks import free_addresses, wait_for
 from table_model import TableModel, shard_of
 
 OPTIMIZERS = [
@@ -172,7 +172,7 @@ def test_training_alone_frees_old_rows(new_table):
 
 
 def test_a_shard_that_is_down_or_has_lost_the_table_is_named(start_daemon, client):
-    with start_daemon() as second:
+    with start_daemon(address=free_addresses(1)[0]) as second:
         table = paramd.EmbeddingTable([client, paramd.Client(second.address, connect_timeout=0.3)], "fragile", 2)
         rows = table.pull(range(50))
         second.kill()

@@ -9,16 +9,14 @@ import sys
 import pytest
 from tensorflow.python.distribute.coordinator.fault_tolerance_test_base import BaseFaultToleranceTest
 
-from harness.jobs import JOBS
-from harness.tasks import environment
+from harness.jobs import JOB_ENVIRONMENT, JOBS
 
 
 @pytest.mark.parametrize("case", [name for name in vars(BaseFaultToleranceTest) if name.startswith("test")])
 def test_case(case, tmp_path):
     command, log = [sys.executable, "-B", JOBS / "fault_tolerance_job.py", case], tmp_path / "log"
     with log.open("w") as file:
-        env = environment(PYTHONPATH=str(JOBS.parent))
-        job = subprocess.Popen(command, stdout=file, stderr=file, env=env, process_group=0)
+        job = subprocess.Popen(command, stdout=file, stderr=file, env=JOB_ENVIRONMENT, process_group=0)
     try:
         with contextlib.suppress(subprocess.TimeoutExpired):
             job.wait(300)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import tempfile
 
-from harness.jobs import JOBS
+from harness.jobs import JOB_ENVIRONMENT, JOBS
 
 
 class Coordinator:
@@ -14,7 +14,7 @@ class Coordinator:
         self._log = tempfile.TemporaryFile("w+")  # noqa: SIM115 - lives with the process
         command = [sys.executable, "-B", JOBS / "coordinator_job.py", *cluster.flags(), *flags]
         self.process = subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, text=True
+            command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._log, text=True, env=JOB_ENVIRONMENT
         )
 
     def __call__(self, *command, timeout=180):

@@ -159,6 +159,10 @@ def _output_types(definition, attrs):
             )
 
 
+class TaskDied(AssertionError):
+    pass
+
+
 def outcome(worker, op, case):
     """The outputs and then the variables, by name, or the name of the error code."""
     graph, feeds, inputs, controls, reads = worker.graph(), {}, [], [], []
@@ -184,7 +188,8 @@ def outcome(worker, op, case):
     try:
         return case.essence(worker.run_once(graph, feeds, fetches))
     except grpc.RpcError as error:
-        assert error.code() != grpc.StatusCode.UNAVAILABLE, f"the task died on {op.name} {case}"
+        if error.code() == grpc.StatusCode.UNAVAILABLE:
+            raise TaskDied(f"the task died on {op.name} {case}") from error
         return error.code().name
 
 

@@ -8,9 +8,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-from harness.tasks import ROOT, Daemon, Stock, free_addresses
+from harness.tasks import ROOT, Daemon, Stock, environment, free_addresses
 
 JOBS = Path(__file__).parents[1] / "jobs"
+JOB_ENVIRONMENT = environment(PYTHONPATH=str(JOBS.parent))  # for free_addresses
 
 
 def run_job(kind, script, *arguments, ps_tasks=2):
@@ -20,7 +21,7 @@ def run_job(kind, script, *arguments, ps_tasks=2):
         for index in range(ps_tasks):
             stack.enter_context(kind.in_cluster({"ps": ps, "worker": [worker]}, "ps", index))
         command = [sys.executable, "-B", JOBS / script, *arguments, "--ps", ",".join(ps), "--worker", worker]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=JOB_ENVIRONMENT)
         assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 

@@ -1,6 +1,5 @@
 """paramd and stock TensorFlow tasks, as child processes on loopback."""
 
-import contextlib
 import json
 import os
 import re
@@ -15,12 +14,21 @@ ROOT = Path(__file__).parents[3]
 BUILD = ROOT / os.environ.get("PARAMD_BUILD", "build")
 PARAMD = BUILD / "bin" / "paramd"
 SANITIZED = BUILD.name == "asan"
+_reservations = []
 
 
-def free_addresses(count, host="127.0.0.1"):
-    with contextlib.ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server((host, 0))) for _ in range(count)]
-        return [f"{host}:{s.getsockname()[1]}" for s in sockets]
+def free_addresses(count):
+    """Ports that refuse connections until a task listens on them, and that nobody else is given meanwhile.
+
+    Each stays bound for as long as this process lives. Linux passes over a bound port when it is asked for port 0, but
+    lets a server that names the port listen there, if both have set SO_REUSEADDR.
+    """
+    sockets = [socket.socket() for _ in range(count)]
+    for reservation in sockets:
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+    _reservations.extend(sockets)
+    return [f"127.0.0.1:{reservation.getsockname()[1]}" for reservation in sockets]
 
 
 def wait_for(condition, what, timeout=60):
@@ -122,7 +130,7 @@ class Stock(Process):
         super().__init__([sys.executable, script, *task_flags(cluster, job, index), *flags], env)
         self.address = cluster[job][index]
         try:
-            wait_for(self._is_listening, "the stock task")
+            self.wait_for_log("the task is listening")
         except BaseException:
             self.kill()
             raise
@@ -134,13 +142,6 @@ class Stock(Process):
     @classmethod
     def in_cluster(cls, *arguments):
         return cls(*arguments)
-
-    def _is_listening(self):
-        assert self.process.poll() is None, self.log()
-        host, port = self.address.rsplit(":", 1)
-        with contextlib.suppress(OSError), socket.create_connection((host, int(port)), 1):
-            return True
-        return False
 
     def stop(self):
         self.kill()

@@ -2,12 +2,13 @@
 
 import argparse
 import json
-import socket
 import sys
 
 import tensorflow as tf
 from tensorflow.python.distribute.coordinator import cluster_coordinator
 from tensorflow.python.eager import context
+
+from harness.tasks import free_addresses
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--ps", type=lambda text: text.split(","))
@@ -17,9 +18,7 @@ flags = parser.parse_args()
 
 # TensorFlow has no public setting for it.
 context._KEEP_ALIVE_SECS = flags.keep_alive
-with socket.create_server(("127.0.0.1", 0)) as probe:
-    chief = f"127.0.0.1:{probe.getsockname()[1]}"
-cluster = tf.train.ClusterSpec({"chief": [chief], "ps": flags.ps, "worker": flags.worker})
+cluster = tf.train.ClusterSpec({"chief": free_addresses(1), "ps": flags.ps, "worker": flags.worker})
 resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, task_type="chief", task_id=0, rpc_layer="grpc")
 strategy = tf.distribute.experimental.ParameterServerStrategy(resolver)
 coordinator = tf.distribute.experimental.coordinator.ClusterCoordinator(strategy)

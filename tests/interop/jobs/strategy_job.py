@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import socket
 import sys
 import tempfile
 import traceback
@@ -14,13 +13,13 @@ import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
+from harness.tasks import free_addresses
+
 VOCABULARY, BATCH, BATCHES = 53, 8, 4
 
 
 def connect(ps, workers):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        chief = f"127.0.0.1:{probe.getsockname()[1]}"
-    cluster = tf.train.ClusterSpec({"chief": [chief], "ps": ps, "worker": workers})
+    cluster = tf.train.ClusterSpec({"chief": free_addresses(1), "ps": ps, "worker": workers})
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
         cluster, task_type="chief", task_id=0, rpc_layer="grpc"
     )
