@@ -21,9 +21,10 @@ def output_of(*command, **options):
 
 def test_the_demo_learns():
     output = output_of(ROOT / "examples/demo", BUILD / "bin", "500")
-    for client in range(4):
-        losses = [float(loss) for loss in re.findall(rf"client {client} .* loss (\S+)", output)]
-        assert len(losses) == 5 and losses[-1] < 0.65 < losses[0]
+    losses = [[float(loss) for loss in re.findall(rf"client {client} .* loss (\S+)", output)] for client in range(4)]
+    assert [len(own) for own in losses] == [5] * 4
+    # The clients go at their own pace: one may end before the others have taught the model, or begin after.
+    assert min(own[-1] for own in losses) < 0.65 < max(own[0] for own in losses)
     assert "examples/s." in output and "Both daemons have stopped" in output
 
 
