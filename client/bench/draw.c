@@ -2,13 +2,13 @@
 
 #include <math.h>
 
-#include "common/base/table.h"
+#include "common/base/mix.h"
 
 // A prime above any number of rows, so that multiplying by it permutes them.
 #define SPREAD 2654435761
 
 uint64_t pd_draw_bits(uint64_t *state) {
-  return pd_hash_number(pd_hash_number(++*state));
+  return pd_mix(++*state);
 }
 
 double pd_draw_fraction(uint64_t *state) {

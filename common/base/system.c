@@ -14,7 +14,7 @@
 #endif
 
 #include "common/base/alloc.h"
-#include "common/base/table.h"
+#include "common/base/mix.h"
 #include "common/base/text.h"
 
 int64_t pd_now(void) {
@@ -28,7 +28,7 @@ uint64_t pd_random_id(void) {
   if (!state && getrandom(&state, sizeof state, 0) != sizeof state)
     state = (uint64_t)pd_now() * (uint64_t)gettid();
   uint64_t id = 0;
-  while (!id) id = pd_hash_number(pd_hash_number(++state));
+  while (!id) id = pd_mix(++state);
   return id;
 }
 

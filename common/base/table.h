@@ -17,7 +17,8 @@ typedef struct pd_table {
 
 uint64_t pd_hash(pd_bytes bytes, uint64_t seed);
 
-// A bijection, so equal hashes mean equal numbers.
+// A bijection, so equal hashes mean equal numbers. It only spreads them over buckets, even when applied
+// twice: random numbers and digests need pd_mix.
 static inline uint64_t pd_hash_number(uint64_t x) {
   x = (x ^ x >> 32) * 0x9E3779B97F4A7C15U;
   return x ^ x >> 32;

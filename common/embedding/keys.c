@@ -24,7 +24,7 @@ static void number_keys(numbering *out, const int64_t *keys, uint32_t count) {
   for (uint32_t at = 0; at < count; at++) {
     int64_t key = keys[at];
     own.keys[0] = own.keys[own.count + 1] = key;
-    size_t slot = pd_key_mix((uint64_t)key ^ salt) & own.mask;
+    size_t slot = pd_mix((uint64_t)key ^ salt) & own.mask;
     while (own.keys[own.slots[slot]] != key) slot = (slot + 1) & own.mask;
     uint32_t is_new = own.slots[slot] == 0;
     own.count += is_new;

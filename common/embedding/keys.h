@@ -2,22 +2,15 @@
 // sorted into its distinct keys.
 #pragma once
 
+#include "common/base/mix.h"
 #include "common/base/status.h"
 
 enum { PD_MAX_SHARDS = 4096 };
 #define PD_MAX_BATCH_KEYS ((size_t)1 << 30)  // positions have 32 bits
 
-// One step of SplitMix64, a bijection. Shards and initial rows depend on it, so it can never change.
-static inline uint64_t pd_key_mix(uint64_t x) {
-  x += 0x9E3779B97F4A7C15U;
-  x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9U;
-  x = (x ^ x >> 27) * 0x94D049BB133111EBU;
-  return x ^ x >> 31;
-}
-
 // In [0, shard_count). It uses the high half of the mix, and leaves the low half for dividing a shard.
 static inline uint32_t pd_key_shard(int64_t key, uint32_t shard_count) {
-  return (uint32_t)((pd_key_mix((uint64_t)key) >> 32) * shard_count >> 32);
+  return (uint32_t)((pd_mix((uint64_t)key) >> 32) * shard_count >> 32);
 }
 
 // The distinct keys of a batch, by part and then in the order of their first appearance.

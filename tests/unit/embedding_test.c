@@ -86,7 +86,7 @@ static void assert_same_contents(void *a, void *b) {
 }
 
 TEST(the_shard_of_a_key_never_changes) {
-  ck_assert_uint_eq(pd_key_mix(0), 0xE220A8397B1DCDAFU);  // SplitMix64's first output
+  ck_assert_uint_eq(pd_mix(0), 0xE220A8397B1DCDAFU);  // SplitMix64's first output
   ck_assert_uint_eq(pd_key_shard(0, 1000), 883);
 }
 

@@ -1,7 +1,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "common/base/table.h"
+#include "common/base/mix.h"
 #include "tests/unit/test.h"
 
 enum { MAX_TESTS = 2048, TIMEOUT_SECONDS = 120 };
@@ -29,7 +29,7 @@ void check_status(pd_status *status, pd_code code, const char *fragment, const c
 }
 
 uint64_t random_below(uint64_t *state, uint64_t limit) {
-  return pd_hash_number(pd_hash_number(++*state)) % limit;
+  return pd_mix(++*state) % limit;
 }
 
 int main(void) {

@@ -1,6 +1,7 @@
 #include "server/service/eager/functions.h"
 
 #include "common/base/alloc.h"
+#include "common/base/mix.h"
 #include "common/wire/message.h"
 
 // A large model registers some tens of MiB. Components are never removed, and come anew when a worker does.
@@ -58,15 +59,15 @@ static uint64_t digest(const ProtobufCMessageDescriptor *type, pd_reader message
                   ? digest(known->descriptor, field.body, depth + 1)
                   : pd_hash((pd_bytes){field.body.piece.data, field.body.left}, 0);
     }
-    value = pd_hash_number(pd_hash_number(value) + field.tag);
+    value = pd_mix(pd_mix(value) + field.tag);
     if (known->descriptor == &tensorflow__attr_entry__descriptor ||
         known->descriptor == &tensorflow__string_entry__descriptor) {
       of_maps += value;
     } else {
-      of_lists = pd_hash_number(of_lists) + value;
+      of_lists = pd_mix(of_lists) + value;
     }
   }
-  return pd_hash_number(of_lists) + of_maps;
+  return pd_mix(of_lists) + of_maps;
 }
 
 static bool have_same_body(const pd_eager_function *a, const pd_eager_function *b) {

@@ -68,7 +68,7 @@ PD_INLINE void *pd_shelf_payload(const pd_shelf *shelf, uint32_t number) {
 }
 
 PD_INLINE uint32_t pd_shelf_hash(const pd_shelf *shelf, int64_t key) {
-  return (uint32_t)(pd_key_mix((uint64_t)key ^ shelf->salt) >> 32);
+  return (uint32_t)(pd_mix((uint64_t)key ^ shelf->salt) >> 32);
 }
 
 // The shelf must have a directory.

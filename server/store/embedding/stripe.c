@@ -79,7 +79,7 @@ uint32_t pd_stripe_pick_victim(pd_stripe *stripe, pd_section *section) {
   const pd_shelf *shelf = &section->shelf;
   uint32_t victim = 0, greatest_age = 0;
   for (int draw = 0; draw < VICTIM_DRAWS; draw++) {
-    uint32_t drawn = (uint32_t)((pd_key_mix(stripe->draws++) >> 32) * shelf->end >> 32);
+    uint32_t drawn = (uint32_t)((pd_mix(stripe->draws++) >> 32) * shelf->end >> 32);
     for (uint32_t i = 0; i < RECORDS_PER_DRAW; i++) {
       uint32_t number = PD_MIN(drawn ^ i, shelf->end - 1);
       uint32_t age = stripe->now - pd_shelf_record(shelf, number)->last_used;

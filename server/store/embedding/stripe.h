@@ -58,7 +58,7 @@ struct pd_embedding {
 };
 
 static inline uint32_t pd_stripe_of_key(int64_t key, uint32_t stripes) {
-  return (uint32_t)((pd_key_mix((uint64_t)key) & UINT32_MAX) * stripes >> 32);
+  return (uint32_t)((pd_mix((uint64_t)key) & UINT32_MAX) * stripes >> 32);
 }
 
 // The caller holds the gate, or is the scan.
