@@ -141,7 +141,8 @@ static void drive_locked(load *own, const volatile sig_atomic_t *interrupted) {
   uint64_t started = 0;
   int64_t due = own->begin;
   cpu_sample first = sample_cpu_locked(own);
-  for (int64_t now; (now = pd_now()) < own->end;) {
+  // The first calls are made even if this thread was kept waiting past the end of a short run.
+  for (int64_t now = own->begin; now < own->end; now = pd_now()) {
     if (*interrupted) own->end = now;
     show_progress_locked(own, &last, now);
     if (now < own->measure_from) first = sample_cpu_locked(own);
