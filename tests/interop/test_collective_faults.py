@@ -80,7 +80,8 @@ def test_a_death_fails_the_step_on_the_others_and_is_named(cluster, members, vic
 def test_a_member_that_stands_still_is_named_and_nothing_is_left(cluster, members):
     large = np.ones(1 << 18, np.float32)
     graph = reduce_graph(3, members[0].key, ONES, timeout_seconds=1.5)
-    step(members, reduce_graph(3, members[0].key, ONES), large)
+    patient = reduce_graph(3, members[0].key, ONES)
+    step(members, patient, large)
     before = [member.client.ask("GetStatus").memory_bytes for member in members]
     cluster.tasks[1].process.send_signal(signal.SIGSTOP)
     try:
@@ -95,7 +96,7 @@ def test_a_member_that_stands_still_is_named_and_nothing_is_left(cluster, member
     wait_for(
         lambda: len({m.sequence().first_step_id for m in members}) == 1 and members[0].sequence().changes == 2, "news"
     )
-    recover(members, graph)
+    recover(members, patient)
     for member, bytes_before in zip(members, before, strict=True):
         status = member.client.ask("GetStatus")
         assert status.live_steps == 0 and status.memory_bytes < bytes_before + 200_000
@@ -215,16 +216,23 @@ def test_the_example_survives_the_loss_of_a_worker_and_of_a_daemon(cluster):
     def start(rank):
         return Process([BUILD / "bin/data_parallel", cluster.addresses[rank], str(rank), "3", "2000"])
 
-    workers = [start(rank) for rank in range(3)]
-    try:
-        workers[0].wait_for_log("round 1:")
-        workers[1].kill()
-        workers[1] = start(1)
-        workers[0].wait_for_log("round 502:")
-        cluster.restart(2)
-        errors = {worker.wait_for_log(r"is done: mean squared error (\S+)")[1] for worker in workers}
-        assert [worker.process.wait(60) for worker in workers] == [0] * 3
-    finally:
-        for worker in workers:
-            worker.kill()
+    def train_through_both_losses():
+        """The workers' final errors, or None if the training was over before this thread could disturb it."""
+        workers = [start(rank) for rank in range(3)]
+        try:
+            workers[0].wait_for_log("round 1:")
+            workers[1].kill()
+            if "round 1504:" in workers[0].log():
+                return None
+            workers[1] = start(1)
+            workers[0].wait_for_log("round 502:")
+            cluster.restart(2)
+            errors = {worker.wait_for_log(r"is done: mean squared error (\S+)")[1] for worker in workers}
+            assert [worker.process.wait(60) for worker in workers] == [0] * 3
+            return errors
+        finally:
+            for worker in workers:
+                worker.kill()
+
+    errors = wait_for(train_through_both_losses, "a training to disturb")
     assert len(errors) == 1 and float.fromhex(errors.pop()) < 1e-4

@@ -82,9 +82,9 @@ def test_the_watchdog_starves_when_the_port_accepts_no_more(tmp_path):
         with socket.create_connection((host, int(port))):
             daemon.wait_for_log("Too many open files")
         resource.prlimit(pid, resource.RLIMIT_NOFILE, limits)
+        daemon.wait_for_log("the gRPC port has served no new connection")
         systemd.pending()
         systemd.heard.clear()
-        daemon.wait_for_log("the gRPC port has served no new connection")
         wait_for(lambda: systemd.wait_for("STATUS")["STATUS"].startswith("Not serving"), "the status")
         assert worker.is_answered() and not any("WATCHDOG" in message for message in systemd.heard)
 
@@ -148,7 +148,7 @@ def test_idle_exit_waits_for_the_job_to_begin_and_for_its_last_call():
         worker = Worker(waited_on.address)
         waiting = park(worker, relay(worker)[0], 1)
         other = Worker(finished.address)
-        other.run_once(other.graph())
+        other.run(other.register(other.graph()))
         wait_for(lambda: not other.is_answered(), "the exit, which status calls do not put off")
         assert finished.process.wait(20) == 0 and "idle for 500ms: shutting down" in finished.log()
         time.sleep(0.5)

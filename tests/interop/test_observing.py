@@ -15,7 +15,7 @@ import tensorflow as tf
 
 from harness.native import StarClient
 from harness.observed import Observed, paramctl, repeating
-from harness.tasks import PARAMD, ROOT, Daemon, environment, free_addresses, task_flags, wait_for
+from harness.tasks import PARAMD, ROOT, Daemon, environment, free_addresses, sample_until, task_flags, wait_for
 from harness.worker import Worker, fails_with
 
 HOSTILE = '<script>"\\\n\x1b[2J\u202e'
@@ -81,11 +81,18 @@ def test_a_deadline_frees_a_wait_on_a_queue(ps):
     graph = ps.worker.graph()
     queue = graph.add("FIFOQueueV2", shared_name="tokens", component_types=[tf.int32])
     graph.add("QueueDequeueV2", queue, component_types=[tf.int32])
-    run = ps.worker.start_run(ps.worker.register(graph), timeout=1.5)
-    assert {"kind": "queue", "key": "tokens", "op": "QueueDequeueV2"}.items() <= waits(ps, 1)[0].items()
-    with fails_with("DEADLINE_EXCEEDED"):
-        run.result()
-    waits(ps, 0)
+    handle = ps.worker.register(graph)
+
+    def seen_before_the_deadline():
+        run = ps.worker.start_run(handle, timeout=0.5)
+        seen = wait_for(lambda: ps.report()["waits"] or run.done(), "the wait")
+        with fails_with("DEADLINE_EXCEEDED"):
+            run.result()
+        waits(ps, 0)
+        return seen is not True and seen
+
+    (wait,) = wait_for(seen_before_the_deadline, "a look at the wait")
+    assert {"kind": "queue", "key": "tokens", "op": "QueueDequeueV2"}.items() <= wait.items()
 
 
 def test_an_unreachable_peer_is_named_with_its_error_among_many_waits(ps):
@@ -97,7 +104,8 @@ def test_an_unreachable_peer_is_named_with_its_error_among_many_waits(ps):
     (peer,) = wait_for(lambda: [row for row in ps.report()["peers"] if "last_error" in row], "the peer's error")
     assert (peer["address"], peer["connected"], peer["last_error"]["code"]) == (ps.absent, False, "UNAVAILABLE")
     assert len(ps.report(limit=4)["waits"]) == 4 and ps.report(limit=4)["live"]["waits"] == 30
-    assert ps.log().count(";gradient_") <= 20 and "more waits are as long" in ps.log()
+    ps.wait_for_log("more waits are as long")
+    assert ps.log().count(";gradient_") <= 20
 
     # What one daemon says is shown although the other cannot be asked.
     text = paramctl(
@@ -126,13 +134,19 @@ def test_a_skewed_load_puts_its_hot_variable_on_top(ps):
     assert next(row for row in ps.report()["graphs"] if row["name"] == hot)["runs"] == 20
 
     with repeating(lambda: ps.worker.run(hot), lambda: ps.worker.run(warm)):
-        view = ps.ctl("top", "--seconds", 0.5, "--json")
-        text = ps.ctl("top", "--seconds", 0.3, "--by", "size", "--limit", 1)
+        view = sample_until(
+            lambda: ps.ctl("top", "--seconds", 0.5, "--json"),
+            lambda view: all(row["bytes_per_second"] for row in view["resources"][:2]),
+        )
+        text = sample_until(
+            lambda: ps.ctl("top", "--seconds", 0.3, "--by", "size", "--limit", 1),
+            lambda text: "WorkerService/RunGraph" in text,
+        )
     assert [row["name"] for row in view["resources"][:2]] == ["hot", "warm"]
     assert view["resources"][0]["bytes_per_second"] > 0 == view["resources"][2]["bytes_per_second"]
     (runs,) = (row for row in view["calls"] if row["method"].endswith("RunGraph"))
     assert 0 < runs["median_seconds"] <= runs["p99_seconds"]
-    assert re.search(r"2\.0 MiB +variable +\[8192,64\] +large_and_cold\n$", text) and "WorkerService/RunGraph" in text
+    assert re.search(r"2\.0 MiB +variable +\[8192,64\] +large_and_cold\n$", text)
 
 
 def test_what_is_listed_adds_up_to_the_allocators_total():

@@ -15,7 +15,7 @@ from tensorflow.tsl.profiler.protobuf import xplane_pb2
 
 from harness import schemas
 from harness.observed import Observed, paramctl, repeating
-from harness.tasks import BUILD, free_addresses, task_flags, wait_for
+from harness.tasks import BUILD, free_addresses, sample_until, task_flags, wait_for
 from harness.worker import fails_with, message
 
 v1 = tf.compat.v1
@@ -247,7 +247,11 @@ def test_paramctl_merges_daemons_on_ipv4_and_ipv6(ps, tmp_path):
             tmp_path / "t.json",
         ]
         with repeating(lambda: ps.worker.run(ps.step), lambda: other.worker.run(product)):
-            text, result = paramctl(*command), paramctl(*command, "--json")
+            text = sample_until(lambda: paramctl(*command), lambda text: "MatMul" in text)
+            result = sample_until(
+                lambda: paramctl(*command, "--json"),
+                lambda result: {"gather", name} <= {row["node"] for row in result["nodes"]},
+            )
     assert '"quoted"\\x1b\\' in text and "\x1b" not in text
     assert [row["seconds"] for row in result["nodes"]] == sorted(
         (row["seconds"] for row in result["nodes"]), reverse=True
@@ -260,7 +264,7 @@ def test_paramctl_merges_daemons_on_ipv4_and_ipv6(ps, tmp_path):
     spans = [event for event in events if event["ph"] == "X"]
     assert len(spans) == sum(daemon["events"] for daemon in result["daemons"])
     seen = collections.Counter((processes[span["pid"]], span["args"].get("node")) for span in spans)
-    assert all(seen[row["target"], node] == row["count"] for node, row in nodes.items()) and "gather" in nodes
+    assert all(seen[row["target"], node] == row["count"] for node, row in nodes.items())
     assert {span["cat"] for span in spans} == {"op", "run", "call"}
     assert all(int(span["args"]["step_id"]) and span["args"]["thread"] for span in spans if span["cat"] == "op")
     for _, track in itertools.groupby(spans, lambda span: span["tid"]):

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from harness.browser import Browser
 from harness.observed import Observed, repeating
-from harness.tasks import wait_for
+from harness.tasks import sample_until, wait_for
 
 NAMES = ["<script>", "<img src=x onerror=alert(1)>", "</td><script>alert(2)</script>"]
 
@@ -15,6 +15,12 @@ def click_heading(browser, section, title):
     browser.evaluate(
         f"[...document.querySelectorAll('#{section} th button')].find(b => b.textContent == '{title}').click()"
     )
+
+
+def shows_a_healthy_load(legends):
+    calls, errors, median, p99, received, _, allocated, resident = legends
+    figures = calls, median, p99, received, allocated, resident
+    return errors == "0/s" and all(re.match(r"[1-9]", text) for text in figures)
 
 
 def test_the_page_under_load():
@@ -29,12 +35,10 @@ def test_the_page_under_load():
         with repeating(lambda: ps.worker.run(hot), lambda: ps.worker.run(cold), pause=0.01):
             browser.call("Page.navigate", url=f"http://{ps.http}/")
             browser.wait_for("document.querySelector('#calls-chart .curve')?.getAttribute('d').includes('L')")
-            assert [row[0] for row in browser.rows("resources")] == [NAMES[0], NAMES[2], NAMES[1]]
-            legends = browser.evaluate("[...document.querySelectorAll('.charts .legend b')].map(b => b.textContent)")
-        calls, errors, median, p99, received, _, allocated, resident = legends
-        assert errors == "0/s" and all(
-            re.match(r"[1-9]", text) for text in (calls, median, p99, received, allocated, resident)
-        )
+            by_traffic = [NAMES[0], NAMES[2], NAMES[1]]
+            sample_until(lambda: [row[0] for row in browser.rows("resources")], lambda names: names == by_traffic)
+            legends = "[...document.querySelectorAll('.charts .legend b')].map(b => b.textContent)"
+            sample_until(lambda: browser.evaluate(legends), shows_a_healthy_load)
         assert ";<b>key\\u202e;" in wait_for(lambda: browser.rows("waits"), "the wait to show")[0][2]
         assert hot in [row[0] for row in browser.rows("graphs")]
 

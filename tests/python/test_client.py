@@ -139,8 +139,8 @@ def test_a_blocked_call_releases_the_gil_and_ctrl_c_ends_it(queue):
     put, take = queue
     threading.Timer(0.05, put.run, [{"x": 7}]).start()
     assert take.run(timeout=30) == {"item": 7}
-    threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
         take.run(timeout=30)
 
 

@@ -13,7 +13,7 @@ from tensorflow.core.framework.attr_value_pb2 import AttrValue
 
 from harness.graphs import Graph, dtype_of
 from harness.native import GrpcClient
-from harness.tasks import PARAMD, Daemon, Process
+from harness.tasks import PARAMD, Daemon, Process, wait_for
 
 
 class Ops(Graph):
@@ -185,6 +185,8 @@ def _train_until_killed(training, counts, rng):
     threads = [threading.Thread(target=train), threading.Thread(target=save)]
     for thread in threads:
         thread.start()
+    if not counts.any():  # so that every later round has something to lose, however slow the disk
+        wait_for(lambda: progress["saved"], "a snapshot of the training")
     time.sleep(rng.uniform(0, 0.4))
     if rng.random() < 0.2:
         task.process.terminate()

@@ -40,6 +40,14 @@ def wait_for(condition, what, timeout=60):
     return result
 
 
+def sample_until(measure, saw_load):
+    """Repeats a measurement over a short interval, which a load can miss on a busy machine, and returns the last."""
+    deadline = time.monotonic() + 60
+    while not saw_load(sample := measure()):
+        assert time.monotonic() < deadline, f"no sample saw the load; the last was {sample}"
+    return sample
+
+
 def task_flags(cluster, job="ps", index=0):
     return ["--cluster", json.dumps(cluster), "--job", job, "--task", str(index)]
 
