@@ -6,7 +6,9 @@
 #include "server/store/embedding/stripe.h"
 
 enum {
-  PREFETCH_KEYS = 8,  // between one stage of the pipeline and the next
+  BURST_KEYS = 128,
+  WHOLE_ROWS_AHEAD = 4,
+  PREFETCH_KEYS = 8,  // how far ahead the caller's rows are fetched
   SWEPT_PER_KEY = 4,  // so that at most about a quarter of the records are too old
   MAX_PREFETCHED_BYTES = 512,
 };
@@ -189,22 +191,33 @@ PD_INLINE void forget(const stripe_visit *visit, PD_UNUSED uint32_t distinct, in
 
 // ---- Going through a batch ----
 
-// Three keys are in hand at once: one's slot is being fetched, another's row, and the third is worked on.
+PD_INLINE void prefetch_slots(const stripe_visit *visit, uint32_t begin, uint32_t end) {
+  for (uint32_t i = begin; i < end; i++) {
+    pd_shelf_prefetch_slot(&visit->rows->shelf, visit->job->groups.keys[i]);
+    pd_shelf_prefetch_slot(&visit->candidates->shelf, visit->job->groups.keys[i]);
+  }
+}
+
+// TLB misses overlap only if nothing comes between them, so the keys go through each stage a burst at a time.
+// The numbers are hints: working on one key may add or evict another.
 PD_INLINE void pipeline(const stripe_visit *visit, uint32_t begin, uint32_t end,
                         void (*work)(const stripe_visit *visit, uint32_t distinct, int64_t key)) {
   const batch_job *job = visit->job;
-  const int64_t *keys = job->groups.keys;
   const pd_shelf *rows = &visit->rows->shelf;
-  size_t row_bytes = job->input ? rows->payload_bytes : job->table->dim * sizeof(float);
-  for (int64_t i = (int64_t)begin - 2 * PREFETCH_KEYS; i < end; i++) {
-    int64_t far = i + 2 * PREFETCH_KEYS, near = i + PREFETCH_KEYS;
-    if (far < end) {
-      pd_shelf_prefetch_slot(rows, keys[far]);
-      pd_shelf_prefetch_slot(&visit->candidates->shelf, keys[far]);
+  size_t row_bytes =
+      PD_MIN(job->input ? rows->payload_bytes : job->table->dim * sizeof(float), MAX_PREFETCHED_BYTES);
+  prefetch_slots(visit, begin, PD_MIN(begin + BURST_KEYS, end));
+  for (uint32_t first = begin; first < end; first += BURST_KEYS) {
+    const int64_t *keys = job->groups.keys + first;
+    uint32_t count = PD_MIN(end - first, BURST_KEYS), numbers[BURST_KEYS];
+    for (uint32_t i = 0; i < count; i++) numbers[i] = pd_shelf_probe(rows, keys[i], false);
+    for (uint32_t i = 0; i < count; i++) pd_shelf_prefetch_record(rows, numbers[i]);
+    prefetch_slots(visit, first + count, PD_MIN(first + count + BURST_KEYS, end));
+    for (uint32_t i = 0; i < count; i++) {
+      if (i + WHOLE_ROWS_AHEAD < count)
+        pd_shelf_prefetch_payload(rows, numbers[i + WHOLE_ROWS_AHEAD], row_bytes);
+      work(visit, first + i, keys[i]);
     }
-    if (near >= begin && near < end)
-      pd_shelf_prefetch_record(rows, keys[near], PD_MIN(row_bytes, MAX_PREFETCHED_BYTES));
-    if (i >= begin) work(visit, (uint32_t)i, keys[i]);
   }
 }
 

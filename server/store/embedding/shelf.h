@@ -93,17 +93,22 @@ PD_INLINE uint32_t pd_shelf_find(const pd_shelf *shelf, int64_t key) {
   return pd_shelf_probe(shelf, key, true);
 }
 
-// Finding a key misses the cache twice. Call these two, in turn, some keys ahead.
+// Finding a key misses the cache for its slot, and then for its record. These three fetch them ahead.
 PD_INLINE void pd_shelf_prefetch_slot(const pd_shelf *shelf, int64_t key) {
   if (!shelf->count) return;
   uint32_t hash = pd_shelf_hash(shelf, key);
   __builtin_prefetch(&pd_shelf_segment(shelf, hash)->slots[hash % PD_SEGMENT_SLOTS]);
 }
 
-PD_INLINE void pd_shelf_prefetch_record(const pd_shelf *shelf, int64_t key, size_t payload_bytes) {
-  uint32_t number = pd_shelf_probe(shelf, key, false);
+// With the start of its payload. Here and below, `number` may be PD_NO_RECORD.
+PD_INLINE void pd_shelf_prefetch_record(const pd_shelf *shelf, uint32_t number) {
   if (number == PD_NO_RECORD) return;
   __builtin_prefetch(pd_shelf_record(shelf, number));
+  __builtin_prefetch(pd_shelf_payload(shelf, number));
+}
+
+PD_INLINE void pd_shelf_prefetch_payload(const pd_shelf *shelf, uint32_t number, size_t bytes) {
+  if (number == PD_NO_RECORD) return;
   const char *payload = pd_shelf_payload(shelf, number);
-  for (size_t at = 0; at < payload_bytes; at += PD_CACHE_LINE) __builtin_prefetch(payload + at);
+  for (size_t at = 0; at < bytes; at += PD_CACHE_LINE) __builtin_prefetch(payload + at);
 }
