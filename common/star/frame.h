@@ -1,4 +1,23 @@
-// Star's wire format: a handshake, and then frames. docs/star.md describes it.
+// Star's wire format. Star carries the RunGraph call of paramd.proto on a plain TCP connection, or inside a
+// TLS 1.3 session. Many calls share a connection. All numbers are little-endian. The idea comes from
+// DeepRec's StarServer, but the format is paramd's own, and the two do not interoperate.
+//
+// The client has 10 s to send a pd_star_hello, and gets a pd_star_greeting. Frames follow. Each is a
+// pd_star_header, then a protobuf message that is called its meta, and then a payload, which only CHUNK has.
+// A client opens a call with RUN, under a number that none of its open calls has. It sends the feeds in CHUNK
+// frames, and then START. The daemon sends the fetches in CHUNK frames, and then DONE, which frees the
+// number. The meta of DONE has the gRPC code in field 1, the message in field 2, and in field 3 the step id
+// that a successful run took from a sequence.
+//
+// Frames of different calls may interleave. The daemon sends chunks of at most 1 MiB and lets calls take
+// turns, so a small call overtakes a large one, while large calls of like size go one after another. A client
+// should do the same, because a daemon that is short of memory stops reading the whole connection at a feed's
+// first chunk. A client must also read answers while it sends, since unread ones hold up its later calls.
+//
+// A mistake in a request ends that call with DONE, perhaps before all of it has been sent, and the daemon
+// drops the call's remaining frames. A frame that breaks the format closes the connection, with a line in the
+// log: an unknown type, too much meta, a payload where none belongs, a call that is opened twice, or a frame
+// after START. When a connection closes, its calls are cancelled.
 #pragma once
 
 #include "common/native/chunk.h"

@@ -34,7 +34,9 @@ typedef struct pd_entry_writer {
 } pd_entry_writer;
 
 // Chooses a name that no other tensor of the checkpoint has. It is the resource's own name where that is
-// possible: see "Reading a snapshot" in docs/snapshots.md.
+// possible, and CONTAINER/NAME@CPU:N outside the default container and device. A name that is taken gets "#"
+// and a number, and bytes that are not UTF-8 become "?". The suffixes are -keys, -values, -empty_key and
+// -deleted_key for a lookup table, and -ledger for an embedding table. A graph is (graphs)/HANDLE.
 PD_MUST_USE pd_status *pd_entry_unique_name(pd_entry_writer *writer, const pd_manifest_entry *entry,
                                             const char *suffix, char **out_name);
 

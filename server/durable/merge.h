@@ -5,8 +5,7 @@
 //   clocks         the highest of theirs. Each key keeps the age that it had by its old shard's clock.
 //   position       the start of a new era, since no client has seen this shard
 //   ledger         empty, with its horizon at that position. A change that was first sent to the old shards
-//   may
-//                  be in some of this shard's keys and not in others, so a repeat of it is ABORTED.
+//                  may be in some of this shard's keys and not in others, so a repeat of it is ABORTED.
 #pragma once
 
 #include "server/store/embedding/scan.h"

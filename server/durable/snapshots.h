@@ -1,5 +1,5 @@
 // Durable state: loads a store from its state directory, and snapshots it there on a timer, on request and at
-// the end. docs/snapshots.md says what that promises.
+// the end. docs/durability.md says what that promises.
 //
 // A thread of its own takes the snapshots, one at a time. The requests that wait when one begins all share
 // it. That thread also looks after the write-ahead log, which has the changes since; see keeper.h.

@@ -7,6 +7,9 @@
 //   snapshot-00000012          complete: a folder gets this name only once all of it is on the disk
 //   snapshot-00000013.partial  being written or removed
 //   snapshot-00000011.damaged  failed to load, and is left to the operator
+//
+// A snapshot's folder has its manifest (manifest.h), the TensorFlow checkpoint `state`, and the further
+// checkpoints rows-NUMBER, with the rows of embedding tables (embedding_tables.h).
 #pragma once
 
 #include <limits.h>

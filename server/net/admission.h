@@ -13,6 +13,21 @@
 // The room is accounted by bank (bank.h), under a split lock. While nobody waits and each bank holds no more
 // than an equal share of what all may hold, any order would admit everybody, so a call needs only its bank. A
 // call that goes beyond that joins the lock, and the rules above then look at all banks.
+//
+// Each door asks for what it can know:
+//
+// - Star asks for each feed of 32 KiB or more, and the whole connection waits meanwhile. What can never fit
+//   is refused at the header of its first chunk.
+// - paramd.v1 on gRPC asks for a guess for the first message, and then for the size that each feed announces.
+// - WorkerService and EagerService ask for a guess: about the largest recent message of that method, and at
+//   least 8 MiB. A TensorFlow 2 worker's stream asks only after a message of 64 KiB or more. Tensors that a
+//   step pulls from a peer go first, and are counted apart.
+// - A run asks again for its answer, if that may be 16 KiB or more. The guess comes from the graph's earlier
+//   answers and the size of its feeds, and is 8 MiB at first. A run that waits for another call gives it
+//   back.
+//
+// Room lapses when the line has stood still for 0.1 s with no work queued, or for 3 s if its bytes are on the
+// network. No standstill lasts over 10 s.
 #pragma once
 
 #include <stdatomic.h>

@@ -9,6 +9,12 @@
 // A charge is either a guess, for bytes that are yet to be read or computed, or firm, for bytes that exist. A
 // guess may never come true, as when a client opens a stream and sends nothing. So when a quota's line stands
 // still its oldest guesses lapse, and their tickets too. Firm charges never lapse.
+//
+// A quota is an eighth of the free memory. A connection has one for the answers that are being computed or
+// are unread, and one for the requests that are being read. Runs with small answers never wait for the first.
+// gRPC clients choose the order in which they read, so together they may go on until they hold half as much
+// as is free. A Star connection is not read while it has 4,096 unread answers, or more than 8 that exceed 64
+// MiB or its quota.
 #pragma once
 
 #include <pthread.h>

@@ -8,6 +8,11 @@
 // - The live bytes, which also cover queues, graphs and calls, leave half of the calls' reserve free.
 //
 // A thread with an overdraft (see alloc.h) is loading state, and nothing here refuses it.
+//
+// Queues may take half of the calls' reserve, and graphs three quarters, so that a full daemon can be given
+// the graph that deletes a table. A queue may always hold 512 KiB, which keeps queues of tokens moving.
+// Beyond that, a paramd.v1 graph of at most 2 KiB without constants takes the place of one of its kind that
+// has not been used lately, and clients register that again when they need it.
 #pragma once
 
 #include "common/tensor/tensor.h"

@@ -57,7 +57,7 @@ def report_calls(what, table, rows, work):
 
 
 def die_in_mid_push(table):
-    """Sends a push to the first shard only; see docs/table-calls.md."""
+    """Sends a push to the first shard only; see proto/paramd/v1/tables.proto."""
     entry = struct.pack("<8Qq7Ifd", table.id, 0, 0, 0, 0, 77, 1, 1, 0, 0, 2, DIM, 1, 0, 0, 0, 1.0, 1.0)
     feeds = {"call": b"\x08\x03", "entries": entry, "names": b"t"}
     table.clients[0].open("tables").run({name: np.frombuffer(feed, np.uint8) for name, feed in feeds.items()})

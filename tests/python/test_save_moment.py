@@ -163,7 +163,7 @@ def test_saves_snapshots_and_other_saves_go_on_together(tmp_path):
 
 
 def push_to_one_shard(table, shard):
-    """A push of no keys by a sender of its own, as docs/table-calls.md spells it."""
+    """A push of no keys by a sender of its own, as proto/paramd/v1/tables.proto spells it."""
     sizes = (shard, len(table.clients), table.dim, len(table.name), 0, 0, 0)
     entry = struct.pack("<8Qq7Ifd", table.id, 0, 0, 0, 0, 77, 1, 1, 0, *sizes, 1.0, 1.0)
     table_call(table.clients[shard], call=b"\x08\x03", entries=entry, names=table.name.encode())

@@ -1,4 +1,4 @@
-"""Reads a save into NumPy, with no daemon. docs/saves.md describes the files."""
+"""Reads a save into NumPy, with no daemon. server/durable/saves/format.h describes the files."""
 
 import itertools
 import math

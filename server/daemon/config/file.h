@@ -1,4 +1,13 @@
 // The syntax of a config file: lines of KEY = VALUE, in UTF-8. A value is taken as it is written, or refused.
+//
+// - An entry may also be `key: value`, `key value`, `--key=value` or `export PARAMD_KEY=value`.
+// - A comment is a line that starts with #, ; or //, or a # after a blank and the rest of its line.
+// - Single or double quotes keep spaces and #. In double quotes, \" and \\ are escapes. Variables are not
+//   expanded.
+// - A value goes on over several lines within quotes, after a leading { or [, after a backslash, or indented
+//   after a comma.
+// - `key =` is the same as leaving the line out. A [paramd] heading is ignored, and there are no others.
+// - CRLF or CR, a byte-order mark and a missing last newline make no difference.
 #pragma once
 
 #include <stdio.h>

@@ -1,5 +1,5 @@
 // The write-ahead log of a running daemon: a buffer that any thread appends records to, and a thread that
-// writes them to the disk. docs/wal.md says what that promises, and format.h what the files hold.
+// writes them to the disk. docs/durability.md says what that promises, and format.h what the files hold.
 // Thread-safe.
 //
 // A change is made in memory first, and appended under its resource's lock. Its call is answered once the

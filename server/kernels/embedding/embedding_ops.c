@@ -1,4 +1,15 @@
-// paramd's own ops for embedding tables. docs/embedding.md describes them.
+// paramd's own ops for embedding tables. Each name begins with HashEmbedding, and all but Handle take the
+// handle as their first input. Keys are int64, may repeat, and may have any shape where there are no bags. A
+// key of another shard is INVALID_ARGUMENT. DestroyResourceOp deletes a table.
+//
+//   Create        Its attrs are the settings, with shard and shard_count. Does nothing if the table exists.
+//   Lookup        Changes the table only with the attr `training`.
+//   PooledLookup  Bag b is keys[splits[b]:splits[b + 1]]. The weights may be empty. The combiner "mean"
+//                 divides by the number of keys.
+//   Apply         Takes one step. PooledApply does so from a gradient for each bag.
+//   Import        An empty state resets it. The count of steps moves forward to `step`.
+//   Export        The cursor is 0 at first, and -1 after the last page. A page is cut to a quarter of the
+//                 free memory. Training may go on.
 #include "common/base/alloc.h"
 #include "common/embedding/keys.h"
 #include "common/embedding/seed.h"

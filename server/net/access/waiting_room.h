@@ -5,6 +5,12 @@
 // at first held, then told to try again, and only after that called a stranger.
 //
 // The room's thread also decides when names are looked up, so that no number of callers can flood DNS.
+//
+// Counted from an address's first call, its gRPC calls are held for 30 s, or for 2 minutes while some name
+// has no address. One with a deadline is held for three quarters of its time. They then get UNAVAILABLE, up
+// to 2 minutes and for as long as some name has no address, and PERMISSION_DENIED after that. A Star
+// connection is held for 2 s. At most 256 callers wait, 32 from one address. They cause at most two rounds of
+// lookups a second, and 100 names a second.
 #pragma once
 
 #include "common/base/list.h"

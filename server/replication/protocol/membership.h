@@ -1,5 +1,18 @@
 // One member's part in a cluster: it joins, exchanges heartbeats, notices failures, steers its replicas, and
-// makes all proposals to etcd. host.h has the rules for threads, and docs/replication.md tells how it works.
+// makes all proposals to etcd. host.h has the rules for threads, replica_state.h those that safety rests on,
+// and timing.h the durations.
+//
+// - Members that share a partition exchange heartbeats, and the one that misses a peer proposes the new map.
+//   A closed link that cannot be dialled again counts as a failure at once, and silence after a time.
+// - A primary answers reads only within a lease, and its successor waits for that to end. A handover needs no
+//   wait.
+// - With three or more copies, the survivors of a failover exchange the changes that only some have, and stay
+//   in sync.
+// - A move adds the new copy before it drops the old one. Shards and variables that a returning member still
+//   has unchanged are kept. Any other shard begins empty and follows the primary's changes, while its keys
+//   come 256 KiB at a time. A variable is sent whole.
+// - A member that has restarted takes a partition over only if no running copy can. One that may have lost
+//   changes also waits for any copy that has lost less, until that returns or is forgotten.
 //
 // `now` is in nanoseconds, above 0, from a clock that goes on while the machine sleeps. Read it after
 // whatever the call reports.

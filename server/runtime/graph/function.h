@@ -2,6 +2,11 @@
 //
 // All that a graph can call is compiled with it, and belongs to its outermost plan. So a run needs no library
 // and no lock, and functions that call each other need no counts.
+//
+// A function is compiled once for each device and binding of its attrs, and those that the graph cannot reach
+// may hold anything. A body keeps the nodes that its results and control outputs need, and those that
+// TensorFlow calls stateful. An unknown op counts as stateful, so it is refused even if nothing uses it. A
+// node runs on the caller's device, unless it names another CPU device that this task has.
 #pragma once
 
 #include "common/graph/library.h"

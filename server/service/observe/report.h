@@ -1,5 +1,20 @@
 // What the daemon knows about itself at one moment, as one JSON object. The status page, /metrics and
-// paramctl all show this, so they cannot disagree. docs/observing.md describes it.
+// paramctl all show this, so they cannot disagree. Users read it as /status.json, and are told that members
+// may be added. Counts run from the daemon's start. Step ids and keys are strings, since they have 64 bits.
+//
+//   task, address, version, incarnation, threads, uptime_seconds, cpu_seconds, runs, delayed_reads,
+//   profiling, stopping, unix_seconds                     the process
+//   live, waits_by_kind, memory, matching_resources       totals
+//   snapshots, wal, disk_rows                             durable state, and the tables on disk
+//   cluster, follower                                     only on a member, and only on a follower
+//   calls                                                 by method
+//   waits, resources, graphs, contexts, peers, sequences  the tables of the status page
+//
+// The table in metrics.c says what each figure means. The `latency` of a method has a count for each of
+// `latency_bounds_seconds`, and one for the rest. A resource's rates cover the time since an earlier report,
+// whoever asked for it, and at least half a second. Lists are cut to a limit, and names and keys to 1,024
+// bytes. The resources that stay are the largest, the busiest now and the busiest since the start, and the
+// partitions that stay are those in trouble.
 #pragma once
 
 #include <jansson.h>

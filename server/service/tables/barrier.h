@@ -1,5 +1,9 @@
 // Holds a daemon's numbered changes back for a bounded time, so that a save can bring all shards to one
-// moment. docs/saves.md says how. Thread-safe, but one thread at a time closes it, waits and opens it.
+// moment. Thread-safe, but one thread at a time closes it, waits and opens it.
+//
+// Each daemon closes its barrier, and lists the changes that it has applied lately. The saving client sends
+// all of them the union of the lists. Each lets just those changes through, begins its scans once it has them
+// all, and opens the barrier.
 //
 // While it is open, a change only counts itself in and out, in its thread's bank. A closed barrier opens by
 // itself at its deadline, on a thread of its own, whatever has become of the save.

@@ -1,4 +1,19 @@
 // The door for TensorFlow's graph mode: tensorflow.WorkerService.
+//
+//   GetStatus            The CPU devices. Their incarnations change at each start.
+//   CreateWorkerSession  isolate_session_state gives private variables. A propagated cluster renames the
+//                        task and its peers for that session. A master's new incarnation drops its older
+//                        sessions.
+//   RegisterGraph        A graph is checked and compiled once. Errors name the node.
+//   RunGraph             Takes partial runs and store_errors_in_response_body. Cancelling it fails the step.
+//   RecvTensor           Waits for the tensor, also before its step has started. Cancelling spares the step.
+//   CleanupGraph         Drops a step's tensors, and ends its waits with ABORTED.
+//   CleanupAll           Clears the named containers, or else the default one, which is named after the job.
+//                        Embedding tables stay, since they may be another job's.
+//   MarkRecvFinished     Is accepted, and sent to peers that ask for it.
+//
+// An unknown session, graph handle or incarnation is ABORTED, on which MonitoredTrainingSession recovers. So
+// is a repeat of one of the last 100,000 request ids.
 #pragma once
 
 #include "server/net/rpc/server.h"
