@@ -3,7 +3,7 @@
 # ---- libparamd, laid out in the build folder as it would be under a prefix ----
 
 LIB_OBJECTS := $(call objects_of,$(call sources_in,client/lib))
-LIB_DEPENDENCIES := -lgrpc -lgpr -lprotobuf-c -levent_core -levent_pthreads -lxxhash -lssl -lcrypto -lm -pthread
+LIB_DEPENDENCIES := -lprotobuf-c -levent_core -levent_pthreads -lxxhash -lssl -lcrypto -lm -pthread
 LIBRARY_FILES := $(addprefix $(BUILD)/,lib/libparamd.so lib/libparamd.a lib/pkgconfig/paramd.pc include/paramd.h)
 
 all: $(LIBRARY_FILES)
@@ -17,12 +17,24 @@ $(BUILD)/obj/libparamd.o: $(LIB_OBJECTS) $(call archives_of,common)
 $(BUILD)/lib/libparamd.a: $(BUILD)/obj/libparamd.o
 	@mkdir -p $(@D) && rm -f $@ && $(AR) rcs $@ $<
 
-# Never unloaded: threads that have used it run one of its destructors when they exit.
-$(BUILD)/lib/libparamd.so: $(BUILD)/obj/libparamd.o
+# The shared library has gRPC inside it, hidden. Two shared builds of gRPC cannot be in one process: the loader merges
+# their C++ singletons whatever flags they are opened with, and TensorFlow and grpcio each bring a build of their own.
+# Abseil and RE2 stay shared, since Debian's archives of them are not position-independent.
+SHARED_BESIDE_GRPC := -lre2 -labsl_%
+HIDDEN_GRPC = -Wl,--exclude-libs,ALL,-Bstatic,--start-group $(filter-out $(SHARED_BESIDE_GRPC),$(GRPC_AND_WHAT_IT_NEEDS)) \
+	-Wl,--end-group,-Bdynamic $(filter $(SHARED_BESIDE_GRPC),$(GRPC_AND_WHAT_IT_NEEDS)) -lcares -lz -l:libstdc++.so.6
+
+# It is never unloaded, since threads that have used it run one of its destructors when they exit.
+$(BUILD)/lib/libparamd.so.0: $(BUILD)/obj/libparamd.o
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
-	@$(LINK) -shared -Wl,-soname,libparamd.so.0 -Wl,-z,nodelete $< $(LIB_DEPENDENCIES) -o $@.0
-	@ln -sf libparamd.so.0 $@
+	@$(LINK) -shared -Wl,-soname,$(@F),-z,nodelete,-z,now $< $(HIDDEN_GRPC) $(LIB_DEPENDENCIES) -o $@
+
+$(BUILD)/lib/libparamd.so: $(BUILD)/lib/libparamd.so.0
+	@ln -sf $(<F) $@
+
+# Links a file that lies in a folder beside lib/, as it does in the build folder, under a prefix and in the wheel.
+WITH_LIBPARAMD = -L$(BUILD)/lib -Wl,-rpath,'$$ORIGIN/../lib' -lparamd
 
 $(BUILD)/include/paramd.h: client/lib/paramd.h
 	@mkdir -p $(@D) && cp $< $@
@@ -31,7 +43,7 @@ $(BUILD)/lib/pkgconfig/paramd.pc: client/client.mk common/base/version.h
 	@mkdir -p $(@D)
 	@printf '%s\n' 'prefix=$${pcfiledir}/../..' 'Name: paramd' 'Description: The C client of the paramd parameter server' \
 		'Version: $(VERSION)' 'Cflags: -I$${prefix}/include' 'Libs: -L$${prefix}/lib -lparamd' \
-		'Libs.private: $(LIB_DEPENDENCIES)' >$@
+		'Libs.private: $(GRPC) $(LIB_DEPENDENCIES)' >$@
 
 $(BUILD)/obj/client/lib/table/loops.o: FILE_FLAGS = $(VECTORISE)
 
@@ -49,23 +61,18 @@ $(call archives_of,client/ctl): $(call objects_of,$(OP_DECLARATIONS))
 
 .PHONY: wheel
 
-# The Python package's own libparamd has gRPC inside it, hidden. Two shared builds of gRPC cannot be in one process:
-# the loader merges their C++ singletons whatever flags they are opened with, and grpcio brings a build of its own.
-GRPC_ARCHIVES := -lgrpc -lgpr -lupb -laddress_sorting
-
-# The package's C extension is in the same file. It keeps to the stable ABI, so the headers of any Python from 3.11 do.
+# The package's C extension keeps to the stable ABI, so the headers of any Python from 3.11 do.
 PYTHON_HEADERS ?= $(patsubst -I%,%,$(shell pkg-config --cflags-only-I python3))
 $(BUILD)/obj/client/python/%.o build/tidy/client/python/%.ok: private LANGUAGE += $(addprefix -isystem ,$(PYTHON_HEADERS))
 
-$(BUILD)/python/libparamd.so: $(BUILD)/obj/libparamd.o $(call objects_of,$(call sources_in,client/python))
+$(BUILD)/python/extension.so: $(call objects_of,$(call sources_in,client/python)) $(BUILD)/lib/libparamd.so
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
-	@$(LINK) -shared -Wl,-z,nodelete,--exclude-libs,ALL $^ -Wl,-Bstatic,--start-group $(GRPC_ARCHIVES) \
-		-Wl,--end-group,-Bdynamic $(LIB_DEPENDENCIES) $$(pkg-config --static --libs grpc) -l:libstdc++.so.6 -lm -o $@
+	@$(LINK) -shared -Wl,-z,nodelete $(filter %.o,$^) $(WITH_LIBPARAMD) -o $@
 
-all: $(BUILD)/python/libparamd.so
+all: $(BUILD)/python/extension.so
 
-wheel: $(BUILD)/python/libparamd.so $(BUILD)/bin/paramd ## build the Python package's wheel in build/dist
+wheel: $(BUILD)/python/extension.so $(BUILD)/bin/paramd ## build the Python package's wheel in build/dist
 	@rm -f $(BUILD)/dist/*.whl
 	@PARAMD_BUILD=$(BUILD) python3 -B client/python/paramd_build.py $(BUILD)/dist
 
@@ -81,13 +88,13 @@ all: $(EXAMPLES)
 $(EXAMPLES): $(BUILD)/bin/%: $(BUILD)/obj/examples/%.o $(BUILD)/lib/libparamd.so
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
-	@$(LINK) $< -L$(BUILD)/lib -Wl,-rpath,'$$ORIGIN/../lib' -lparamd -lm -o $@
+	@$(LINK) $< $(WITH_LIBPARAMD) -lm -o $@
 
 .PHONY: demo
 demo: all ## train a click model on two daemons from four C clients
 	@examples/demo $(BUILD)/bin
 
 .PHONY: demo-failover
-demo-failover: $(BUILD)/bin/paramd $(BUILD)/python/libparamd.so ## train a click model in PyTorch on three members, kill one and add one
+demo-failover: $(BUILD)/bin/paramd $(BUILD)/python/extension.so ## train a click model in PyTorch on three members, kill one and add one
 	@etcd=$$(deploy/etcd) && python=$$(deploy/python-env torch) && PATH="$$(dirname "$$etcd"):$$PATH" \
 		PARAMD_BUILD=$(BUILD) PYTHONPATH=client/python "$$python" -B examples/failover.py

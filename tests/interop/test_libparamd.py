@@ -1,11 +1,13 @@
 """libparamd as its users meet it: through pkg-config, in the demo, and behind a firewall. tests/lib has its API."""
 
 import contextlib
+import ctypes
 import json
 import os
 import re
 import socket
 import subprocess
+import sys
 import threading
 
 import pytest
@@ -47,6 +49,15 @@ def test_exactly_the_headers_functions_are_exported(library, flag):
     header = re.sub(r"//.*|typedef [^;{]*;", "", (BUILD / "include/paramd.h").read_text())
     symbols = output_of("nm", "--defined-only", flag, BUILD / "lib" / library)
     assert set(re.findall(r" [A-Z] ([a-z]\w+)", symbols)) == set(re.findall(r"\b(pd_\w+)\((?!\*)", header))
+
+
+@pytest.mark.skipif(SANITIZED, reason="a sanitised library cannot be loaded into a running program")
+def test_it_connects_from_a_process_that_has_tensorflow_and_grpcio(daemon):
+    assert {"tensorflow", "grpc"} <= sys.modules.keys()
+    library, client = ctypes.CDLL(str(BUILD / "lib/libparamd.so")), ctypes.c_void_p()
+    library.pd_connect.restype = ctypes.c_void_p
+    assert library.pd_connect(daemon.address.encode(), None, ctypes.byref(client)) is None
+    library.pd_client_close(client)
 
 
 @contextlib.contextmanager

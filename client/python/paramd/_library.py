@@ -1,6 +1,6 @@
 """paramd.h for ctypes, which releases the GIL during every call, and the C extension for the calls that must be quick.
 
-Both are in one file, which is loaded on first use.
+Each is loaded on first use.
 """
 
 import ctypes
@@ -270,7 +270,7 @@ def native_file(name: str) -> Path:
 @functools.cache
 def lib() -> ctypes.CDLL:
     try:
-        library = ctypes.CDLL(str(native_file("python/libparamd.so")))
+        library = ctypes.CDLL(str(native_file("lib/libparamd.so.0")))
     except OSError as error:
         raise ImportError(
             f"cannot load libparamd: {error}. docs/python.md lists the libraries that it needs."
@@ -284,7 +284,8 @@ def lib() -> ctypes.CDLL:
 @functools.cache
 def extension() -> Any:
     """The module that client/python/extension/module.c defines."""
-    loader = importlib.machinery.ExtensionFileLoader("paramd._extension", lib()._name)
+    lib()  # The extension then binds to this copy of libparamd, whatever the loader's search path has.
+    loader = importlib.machinery.ExtensionFileLoader("paramd._extension", str(native_file("python/extension.so")))
     spec = importlib.machinery.ModuleSpec(loader.name, loader, origin=loader.path)
     return importlib.util.module_from_spec(spec)
 
