@@ -15,7 +15,7 @@ BLAS = $(WRAPPED_FOR_OPENBLAS:%=-Wl,--wrap=%) -Wl,--undefined=__wrap_blas_memory
 S3_LIBRARIES := -lexpat -linih
 
 # For a program that links SERVER_ARCHIVES.
-SERVER_LIBRARIES = $(BLAS) -lsleef -lfarmhash -lisal -lsystemd -levent_extra $(S3_LIBRARIES)
+SERVER_LIBRARIES = $(BLAS) -lsleef -lfarmhash -lisal -lsnappy -lsystemd -levent_extra $(S3_LIBRARIES)
 
 # Calls between gRPC's shared libraries, and their thread-local variables, make a small call a tenth dearer.
 GRPC_AND_WHAT_IT_NEEDS = $(filter -lgrpc -lgpr -lupb -lre2 -laddress_sorting -labsl_%,$(sort $(shell pkg-config --static --libs grpc)))

@@ -23,7 +23,7 @@ ifeq ($(MODE),fuzz)
 $(BUILD)/obj/server/kernels/%.o: WARNINGS += -Wno-pass-failed
 endif
 # The fuzzer cannot forge checksums, so these targets take the place of the comparison.
-$(BUILD)/bin/checkpoint-fuzz $(BUILD)/bin/wal-fuzz: private MORE_LIBRARIES = -lisal $(S3_LIBRARIES) -Wl,--wrap=pd_checksum_matches
+$(BUILD)/bin/checkpoint-fuzz $(BUILD)/bin/wal-fuzz: private MORE_LIBRARIES = -lisal -lsnappy $(S3_LIBRARIES) -Wl,--wrap=pd_checksum_matches
 
 $(FUZZERS:%=$(BUILD)/bin/%-fuzz): $(BUILD)/bin/%-fuzz: $(BUILD)/obj/tests/fuzz/%_fuzz.o $(call archives_of,common)
 	@mkdir -p $(@D)

@@ -1,6 +1,7 @@
 """The format and the error codes of "SaveV2", "RestoreV2" and "MergeV2Checkpoints", against stock TensorFlow."""
 
 import itertools
+import shutil
 from pathlib import Path
 
 import grpc
@@ -151,6 +152,17 @@ def test_a_checkpoint_from_an_earlier_build_is_restored(worker, stock):
     for task in (worker, stock):
         values = restore(task, FIXTURE, ["grid", "step", "words"], [tf.float32, tf.int64, tf.string])
         assert_same(values, [GRID, np.array(2**40), np.array([b"", b"alpha", b"b" * 200], object)])
+
+
+def test_an_index_that_snappy_compressed_is_read_and_merged(worker, stock, tmp_path):
+    names = [f"encoder/layer_{layer}/attention/kernel" for layer in range(12)]
+    expected = [np.float32([layer, -layer]) for layer in range(12)]
+    for suffix in (".index", DATA):
+        shutil.copy(FIXTURE.with_name(f"snappy{suffix}"), tmp_path)
+    for task in (worker, stock):
+        assert_same(restore(task, tmp_path / "snappy", names, F * 12), expected)
+    merge(worker, [tmp_path / "snappy"], tmp_path / "merged")
+    assert_same(restore(stock, tmp_path / "merged", names, F * 12), expected)
 
 
 def with_inputs(task, op, *inputs):

@@ -1,4 +1,5 @@
 #include <dirent.h>
+#include <snappy-c.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -155,6 +156,48 @@ TEST(a_header_that_rules_this_reader_out_is_refused) {
     ASSERT_ERROR(restore_word("c", ""), cases[i].code, cases[i].fragment);
   }
   leave_directory();
+}
+
+// Parses a table that begins with this block, under a right checksum. Both of the footer's handles name it.
+static pd_status *parse_block(pd_bytes stored, uint8_t compression) {
+  pd_writer empty = {0}, file = {0};
+  ASSERT_OK(pd_sorted_table_build(NULL, 0, &empty));
+  pd_write_raw(&file, stored);
+  pd_write_varint(&file, compression);
+  uint32_t checksum = pd_checksum_mask(pd_checksum_extend(0, file.bytes, file.size));
+  pd_write_raw(&file, (pd_bytes){(const char *)&checksum, sizeof checksum});
+  size_t footer = file.size;
+  for (int i = 0; i < 4; i++) pd_write_varint(&file, i % 2 ? stored.size : 0);
+  while (file.size < footer + 40) pd_write_varint(&file, 0);
+  pd_write_raw(&file, (pd_bytes){empty.bytes + empty.size - 8, 8});  // the magic number
+  pd_sorted_table table = {0};
+  pd_status *status = pd_sorted_table_parse((pd_bytes){file.bytes, file.size}, &table);
+  pd_sorted_table_clear(&table);
+  pd_writer_clear(&file);
+  pd_writer_clear(&empty);
+  return status;
+}
+
+#define STORED(literal) ((pd_bytes){literal, sizeof(literal) - 1})
+
+TEST(a_damaged_compressed_block_is_data_loss) {
+  ASSERT_OK(parse_block(STORED("\x04\x0c\0\0\0\0"), 1));
+  ASSERT_ERROR(parse_block(STORED("\x04\x0c\0\0\0\0"), 2), PD_DATA_LOSS, "unknown compression 2");
+  ASSERT_ERROR(parse_block(STORED("\x02\x04\0\0"), 1), PD_DATA_LOSS, "malformed");
+  pd_set_memory_budget(pd_live_bytes() + PD_MIB);
+  // Empty; cut short; a copy from before the start; a size of 4 GiB.
+  const pd_bytes damaged[] = {STORED(""), STORED("\x04\x0c\0\0"), STORED("\x04\x01\x09"),
+                              STORED("\xff\xff\xff\xff\x0f\x0c\0\0\0\0")};
+  for (size_t i = 0; i < PD_COUNT_OF(damaged); i++)
+    ASSERT_ERROR(parse_block(damaged[i], 1), PD_DATA_LOSS, "not valid Snappy");
+}
+
+TEST(a_block_that_expands_past_the_budget_is_refused) {
+  static char zeros[4 * PD_MIB], stored[5 * PD_MIB];
+  size_t size = sizeof stored;
+  ck_assert(snappy_compress(zeros, sizeof zeros, stored, &size) == SNAPPY_OK);
+  pd_set_memory_budget(pd_live_bytes() + 2 * PD_MIB);
+  ASSERT_ERROR(parse_block((pd_bytes){stored, size}, 1), PD_RESOURCE_EXHAUSTED, "expands to 4194304 bytes");
 }
 
 TEST(a_cancelled_restore_or_merge_stops) {

@@ -34,7 +34,7 @@ typedef struct pd_index {
 } pd_index;
 
 // Fills a zeroed index; clear it either way. Errors name the file: NOT_FOUND; DATA_LOSS; INVALID_ARGUMENT for
-// a later version of the format; UNIMPLEMENTED for a big-endian or compressed one.
+// a later version of the format; UNIMPLEMENTED for a big-endian one.
 PD_MUST_USE pd_status *pd_index_load(const char *prefix, pd_cancel *cancel, pd_index *index);
 void pd_index_clear(pd_index *index);
 

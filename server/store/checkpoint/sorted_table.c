@@ -1,5 +1,7 @@
 #include "server/store/checkpoint/sorted_table.h"
 
+#include <snappy-c.h>
+
 #include "common/base/alloc.h"
 #include "server/store/checkpoint/checksum.h"
 
@@ -10,8 +12,9 @@ enum {
   FOOTER_SIZE = HANDLES_SIZE + 8,
   TRAILER_SIZE = 5,       // after each block: its compression, and a checksum
   RESTART_INTERVAL = 16,  // one key in this many is whole; the others share a prefix with the key before
-  MAX_KEY_GROWTH = 4 * RESTART_INTERVAL,  // all keys, in full, may take this many times the file's size
+  MAX_KEY_GROWTH = 4 * RESTART_INTERVAL,  // keys, in full, may take this many times their block's size
 };
+enum { PLAIN = 0, SNAPPY = 1 };  // the byte that names a block's compression
 
 static size_t shared_length(pd_bytes a, pd_bytes b) {
   size_t length = 0;
@@ -62,7 +65,7 @@ static void finish_block(block_builder *block, pd_writer *file, pd_writer *handl
   write_fixed32(file, block->restarts.size / sizeof(uint32_t));
   pd_write_varint(handle, start);
   pd_write_varint(handle, file->size - start);
-  pd_write_varint(file, 0);  // not compressed
+  pd_write_varint(file, PLAIN);
   file->failed |= block->records.failed || block->restarts.failed || handle->failed;
   if (!file->failed)
     write_fixed32(file, pd_checksum_mask(pd_checksum_extend(0, file->bytes + start, file->size - start)));
@@ -101,23 +104,55 @@ static uint32_t fixed32_at(const char *at) {
   return value;
 }
 
-// Reads a handle, checks the block that it points to, and gives the block's records.
-static pd_status *open_block(pd_bytes file, pd_reader *handle, pd_bytes *out_records) {
+// Replaces a compressed block with its content, which the table then owns.
+static pd_status *decompress_block(pd_sorted_table *table, size_t offset, pd_bytes *block) {
+  size_t size;
+  // Validating comes first, so that a size which the data does not bear out is never allocated.
+  if (snappy_validate_compressed_buffer(block->data, block->size) != SNAPPY_OK ||
+      snappy_uncompressed_length(block->data, block->size, &size) != SNAPPY_OK) {
+    return DATA_LOSS_ERROR("the block at byte %zu is not valid Snappy data", offset);
+  }
+  char *content = pd_arena_alloc(&table->arena, size + 1, 1);
+  if (!content)
+    return pd_status_prefix(pd_out_of_memory(), "the block at byte %zu expands to %zu bytes", offset, size);
+  if (snappy_uncompress(block->data, block->size, content, &size) != SNAPPY_OK)
+    return DATA_LOSS_ERROR("the block at byte %zu is not valid Snappy data", offset);
+  *block = (pd_bytes){content, size};
+  return NULL;
+}
+
+typedef struct opened_block {
+  size_t begin, end;  // of its stored form, in the file
+  pd_bytes records;
+} opened_block;
+
+// Reads a handle, and checks and decompresses the block that it points to.
+static pd_status *open_block(pd_sorted_table *table, pd_bytes file, pd_reader *handle,
+                             opened_block *out_block) {
   uint64_t offset, size;
   if (!pd_read_varint(handle, &offset) || !pd_read_varint(handle, &size) || offset > file.size ||
-      size > file.size - offset || file.size - offset - size < TRAILER_SIZE || size < sizeof(uint32_t)) {
+      size > file.size - offset || file.size - offset - size < TRAILER_SIZE) {
     return DATA_LOSS_ERROR("a block lies outside the file");
   }
-  const char *block = file.data + offset;
+  pd_bytes block = {file.data + offset, size};
   // After the block come a byte that names its compression, and a checksum that covers that byte too.
-  if (!pd_checksum_matches(pd_checksum_extend(0, block, size + 1), fixed32_at(block + size + 1)))
+  if (!pd_checksum_matches(pd_checksum_extend(0, block.data, size + 1), fixed32_at(block.data + size + 1)))
     return DATA_LOSS_ERROR("the block at byte %zu does not match its checksum", (size_t)offset);
-  if (block[size]) return pd_error(PD_UNIMPLEMENTED, "it is compressed, which paramd cannot read");
+  uint8_t compression = (uint8_t)block.data[size];
+  if (compression == SNAPPY) {
+    PD_TRY(decompress_block(table, offset, &block));
+  } else if (compression != PLAIN) {
+    return DATA_LOSS_ERROR("the block at byte %zu has the unknown compression %d", (size_t)offset,
+                           compression);
+  }
   // A block ends with the offsets of its whole keys, and then their count.
-  uint64_t restart_count = fixed32_at(block + size - sizeof(uint32_t));
+  if (block.size < sizeof(uint32_t))
+    return DATA_LOSS_ERROR("the block at byte %zu is malformed", (size_t)offset);
+  uint64_t restart_count = fixed32_at(block.data + block.size - sizeof(uint32_t));
   uint64_t restart_bytes = (restart_count + 1) * sizeof(uint32_t);
-  if (restart_bytes > size) return DATA_LOSS_ERROR("the block at byte %zu is malformed", (size_t)offset);
-  *out_records = (pd_bytes){block, size - restart_bytes};
+  if (restart_bytes > block.size)
+    return DATA_LOSS_ERROR("the block at byte %zu is malformed", (size_t)offset);
+  *out_block = (opened_block){offset, offset + size, {block.data, block.size - restart_bytes}};
   return NULL;
 }
 
@@ -136,15 +171,16 @@ static pd_status *take_record(pd_bytes *block, uint64_t *out_shared, pd_sorted_r
   return NULL;
 }
 
-static pd_status *add_records(pd_sorted_table *table, pd_bytes block, size_t *key_budget) {
+static pd_status *add_records(pd_sorted_table *table, pd_bytes block) {
+  size_t key_budget = block.size * MAX_KEY_GROWTH;
   for (pd_bytes previous = {0}; block.size;) {
     uint64_t shared;
     pd_sorted_record record;
     PD_TRY(take_record(&block, &shared, &record));
     size_t size = shared + record.key.size;
-    if (shared > previous.size || size > *key_budget) return DATA_LOSS_ERROR("a key is malformed");
-    *key_budget -= size;
-    char *key = pd_arena_alloc(&table->keys, size + 1, 1);
+    if (shared > previous.size || size > key_budget) return DATA_LOSS_ERROR("a key is malformed");
+    key_budget -= size;
+    char *key = pd_arena_alloc(&table->arena, size + 1, 1);
     if (!key || !pd_reserve(&table->records, &table->capacity, table->count + 1, sizeof record))
       return pd_out_of_memory();
     pd_copy(key, previous.data, shared);
@@ -164,29 +200,28 @@ pd_status *pd_sorted_table_parse(pd_bytes file, pd_sorted_table *table) {
     return DATA_LOSS_ERROR("it is cut short, or is not an index");
   }
   pd_reader handles = pd_reader_of((pd_bytes){file.data + file.size - FOOTER_SIZE, HANDLES_SIZE});
-  pd_bytes filters, directory;
-  PD_TRY(open_block(file, &handles, &filters));
-  PD_TRY(open_block(file, &handles, &directory));
-  size_t key_budget = file.size * MAX_KEY_GROWTH;
+  opened_block filters, directory;
+  PD_TRY(open_block(table, file, &handles, &filters));
+  PD_TRY(open_block(table, file, &handles, &directory));
   // Blocks must follow one another, so that no byte is summed twice.
-  for (const char *read_up_to = file.data; directory.size;) {
+  for (size_t read_up_to = 0; directory.records.size;) {
     uint64_t shared;
     pd_sorted_record record;
-    pd_bytes block;
-    PD_TRY(take_record(&directory, &shared, &record));
+    opened_block block;
+    PD_TRY(take_record(&directory.records, &shared, &record));
     pd_reader handle = pd_reader_of(record.value);
-    PD_TRY(open_block(file, &handle, &block));
-    if (block.data < read_up_to || !block.size)
+    PD_TRY(open_block(table, file, &handle, &block));
+    if (block.begin < read_up_to || !block.records.size)
       return DATA_LOSS_ERROR("its blocks are empty or out of order");
-    read_up_to = block.data + block.size;
-    PD_TRY(add_records(table, block, &key_budget));
+    read_up_to = block.end;
+    PD_TRY(add_records(table, block.records));
   }
   return NULL;
 }
 
 void pd_sorted_table_clear(pd_sorted_table *table) {
   pd_free(table->records);
-  pd_arena_clear(&table->keys);
+  pd_arena_clear(&table->arena);
   *table = (pd_sorted_table){0};
 }
 
