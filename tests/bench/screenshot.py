@@ -1,4 +1,4 @@
-"""Takes the README's picture of the status page, while one TensorFlow worker trains and another is missing.
+"""Takes the manual's picture of the status page, while one TensorFlow worker trains and another is missing.
 
 make screenshot ARGS="[FILE [light|dark]]"
 """

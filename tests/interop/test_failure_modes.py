@@ -1,4 +1,94 @@
-"""Ways in which parameter servers are known to fail. docs/failure-modes.md names the tests of the others."""
+"""Ways in which parameter servers are known to fail, what paramd does in each case, and the test that holds it to that.
+
+Paths are under tests/. This file has the tests that fit nowhere else.
+
+Memory and size
+
+- Memory creeps up over days. paramd frees a step's state when it ends.
+    slow/test_soak.py::test_100_000_steps_leave_nothing_behind
+- It rises with each session. paramd frees a session's graphs and kernels with it.
+    interop/test_failure_modes.py::test_sessions_that_fetch_a_constant_leave_nothing_behind
+- More workers exhaust it. paramd slows senders down to its budget.
+    interop/test_limits.py::test_a_crowd_is_slowed_down_and_not_refused
+- A message hits a parser's cap. paramd needs no setting up to 2 GiB.
+    slow/test_overload.py::test_300_mb_need_no_setting
+- A tensor above 2 GiB aborts the process. paramd answers with an error that gives the size.
+    slow/test_overload.py::test_a_fetch_just_under_and_just_over_2_gib
+- Saving a large variable hangs. paramd streams it.
+    slow/test_large_checkpoint.py::test_a_table_of_over_4_gib_is_exchanged
+- Nobody can tell what uses the memory. paramd lists it, and the list adds up.
+    interop/test_observing.py::test_what_is_listed_adds_up_to_the_allocators_total
+
+Stopping and restarting
+
+- The ps cannot be stopped cleanly. paramd drains, fails waiting calls and exits with 0.
+    interop/test_lifetime.py::test_a_drain_ends_with_its_time_or_a_second_signal
+- A stop hangs before it has saved. paramd saves and exits without what is stuck.
+    interop/test_stopping.py::test_a_stop_saves_and_ends_whichever_thread_is_stuck
+- A clean stop ends a job that a crash would not. paramd gives UNAVAILABLE, never CANCELLED.
+    interop/test_stopping.py::test_calls_that_arrive_during_a_stop_are_unavailable_and_never_cancelled
+- It outlives its job. paramd has `--idle-exit`.
+    interop/test_lifetime.py::test_idle_exit_waits_for_the_job_to_begin_and_for_its_last_call
+- Restarting it crashes the workers. paramd gives the errors from which TensorFlow recovers.
+    interop/test_failure_modes.py::test_a_monitored_session_resumes_from_its_checkpoint_after_a_kill
+- Workers use a device from before a restart. paramd has a new incarnation, and aborts old keys at once.
+    interop/test_daemon.py::test_a_restart_changes_the_incarnation_and_forgets_graphs
+    interop/test_worker_service.py::test_a_wrong_incarnation_is_aborted
+- A kill hangs the job and loses its values. paramd keeps the last whole checkpoint and snapshot.
+    interop/test_failure_modes.py::test_a_kill_during_a_save_fails_the_call_and_spares_the_last_checkpoint
+    interop/test_snapshots.py::test_killing_it_loses_no_completed_snapshot
+- A crash or a power cut loses answered updates. paramd logs them before it answers.
+    slow/test_wal_crashes.py::test_200_crashes_under_load_lose_nothing
+- A sync fails, and the next one seems to work. paramd never syncs that file again, and takes the changes back.
+    python/test_wal_faults.py::test_a_change_whose_sync_fails_is_refused_and_never_seen
+- Training stops, or loses updates, when a machine dies. paramd has a copy take over.
+    slow/test_cluster_storm.py::test_no_client_notices_a_storm
+- A full disk takes it down. paramd refuses changes until there is room, and serves reads.
+    slow/test_wal_crashes.py::test_a_full_disk_refuses_changes_until_there_is_room
+- A worker retries a refusal for ever. paramd keeps UNAVAILABLE and ABORTED for what may pass.
+    interop/test_failure_modes.py::test_refusals_that_will_never_change_are_not_ones_that_tensorflow_retries
+- Shards on separate disks cannot be merged. paramd names the file, and keeps the older checkpoint.
+    interop/test_checkpoint_safety.py::test_a_bad_shard_fails_the_merge_and_changes_nothing
+
+Stalls and speed
+
+- Training stalls with no error. paramd shows each wait with its key and age.
+    interop/test_observing.py::test_a_receive_with_no_sender_shows_its_key_and_age_until_it_is_cancelled
+- Synchronous training sticks when workers leave. paramd gives back a dead worker's tokens; closing a queue wakes all.
+    interop/test_failure_modes.py::test_a_killed_workers_dequeue_takes_no_token_and_closing_wakes_the_rest
+- A host vanishes, and its calls hang. paramd notices within 30 s.
+    interop/test_vanished_hosts.py::test_both_sides_notice_a_cut_link_while_slow_and_paused_clients_are_kept
+- A task returns with a new address. paramd dials it anew.
+    interop/test_vanished_hosts.py::test_a_task_that_returns_elsewhere_is_reached_while_its_old_connection_still_looks_alive
+- One paused worker stalls the rest. paramd gives each connection a quota.
+    interop/test_slow_clients.py::test_unread_answers_leave_room_for_others_and_none_fails
+- Start-up waits for a peer with no reason given. paramd logs the peer, its address and the error.
+    interop/test_daemon.py::test_a_late_peer_is_named_in_the_log_and_then_reached_without_the_proxy
+- One ps carries most of the traffic. paramd counts calls and bytes for each variable.
+    interop/test_observing.py::test_a_skewed_load_puts_its_hot_variable_on_top
+- Latency swamps a small model. paramd takes one call a step on its own interface.
+    interop/test_failure_modes.py::test_a_step_takes_three_calls_from_tensorflow_and_one_on_star
+- Transfers use little of the link. paramd copies a tensor at most once.
+    make bench-transfer
+
+Addresses and access
+
+- It listens on every interface. paramd binds only a loopback entry's address.
+    interop/test_daemon.py::test_a_loopback_entry_binds_that_address_only
+- There is no TLS. paramd has it, and then serves no plain port.
+    interop/test_tls.py::test_no_plain_port_is_left
+- Proxy variables divert the cluster's traffic. paramd ignores them.
+    interop/test_daemon.py::test_a_late_peer_is_named_in_the_log_and_then_reached_without_the_proxy
+- Tasks on port 0 cannot reach each other. paramd logs its port, and takes a session's cluster.
+    interop/test_failure_modes.py::test_tasks_on_port_0_reach_each_other_through_the_cluster_of_a_session
+- Peers are sought at localhost. paramd uses the configured addresses.
+    interop/test_failure_modes.py::test_tasks_start_in_any_order_and_are_reached_at_their_configured_addresses
+- An IPv6 address is split at its colons. paramd takes `[::1]:2222` everywhere.
+    interop/test_failure_modes.py::test_ipv6_between_tasks_and_from_the_load_generator
+    interop/test_profiling.py::test_paramctl_merges_daemons_on_ipv4_and_ipv6
+- An operator's `TF_CONFIG` is rejected. paramd reads its usual spellings.
+    unit/identity_test.c
+"""
 
 import collections
 import contextlib
@@ -24,8 +114,8 @@ from harness.worker import Worker, fails_with, fetched, message
 v1 = tf.compat.v1
 
 
-def test_the_manual_names_tests_that_exist():
-    named = re.findall(r"`([\w/]+\.py)::(\w+)`", (ROOT / "docs/failure-modes.md").read_text())
+def test_the_list_above_names_tests_that_exist():
+    named = re.findall(r"([\w/]+\.py)::(\w+)", __doc__)
     assert len(named) > 25
     assert [name for file, name in named if f"def {name}(" not in (ROOT / "tests" / file).read_text()] == []
 

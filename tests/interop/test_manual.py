@@ -35,13 +35,12 @@ def second_daemon(flags=""):
 # What a page takes for granted.
 DAEMON = "paramd --listen 0.0.0.0:2222"
 BEFORE = {
-    "access.md": re.search(r"^new=.*?(?=^```)", PAGES["access.md"], re.DOTALL | re.MULTILINE)[0],
     "collectives.md": second_daemon(
         "--worker_hosts a:2222,b:2222 --job worker --task 1 --collective-leader /job:worker/replica:0/task:0"
     )
     + "export PARAMD_LISTEN=a:2222",
     "observing.md": second_daemon(),
-    "snapshots.md": """
+    "durability.md": """
         mount -t tmpfs none /var/lib
         for folder in old old-0 old-1; do paramd --state-dir $folder; paramctl snapshot; done
         mv old/snapshot-00000001 old/snapshot-00000041
@@ -55,10 +54,9 @@ BEFORE = {
         trap "stop-paramd; kill $! $etcd; wait" EXIT
         """,
     "s3.md": "export AWS_ENDPOINT_URL=http://127.0.0.1:9",
-    "profiling.md": second_daemon() + "paramd",
+    "start-operators.md": "mount -t tmpfs none /var/lib; mount -t tmpfs none /srv; mkdir /srv/models",
     "libparamd.md": DAEMON,
-    "paramctl.md": DAEMON,
-    "paramd-bench.md": DAEMON + "; cp model/graph.pbtxt .",
+    "tools.md": DAEMON,
 }
 
 PRELUDE = """
@@ -132,7 +130,7 @@ def lay_out_programs(folder):
 def command_for(language, text, folder, number):
     if language == "sh":
         return text
-    path = folder / ("square.c" if "Square" in text else f"example{number}.{language}")
+    path = folder / ("train.c" if "pd_sharded_table_push" in text else f"example{number}.{language}")
     path.write_text(text)
     if '#include "server/' in text:  # a part of the daemon, and not a program
         return f"cc -std=c11 -D_GNU_SOURCE -Wall -Werror -fsyntax-only -I{ROOT} -isystem {ROOT}/build/generated {path}"
@@ -161,12 +159,25 @@ def test_page(page, tmp_path):
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-3000:]
 
 
+def anchors_of(path):
+    """What GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 def test_links_lead_somewhere():
-    for page, text in PAGES.items():
-        folder = ROOT if page == "README.md" else ROOT / "docs"
-        for link in re.findall(r"\]\((?!https?:)([^)#]+)", text):
-            assert (folder / link).exists(), f"{page}: {link}"
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / link if link else page
+            assert target.exists(), f"{page.name}: {link}"
+            assert not anchor or anchor in anchors_of(target), f"{page.name}: {link}#{anchor}"
     assert {name for name in PAGES if f"docs/{name}" not in PAGES["README.md"]} == {"README.md"}
+
+
+def test_examples_that_cannot_run_here_run_elsewhere():
     assert all(
         (ROOT / path).exists() and any(piece in text for text in PAGES.values()) for piece, path in ELSEWHERE.items()
     )
+    other_tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py") if path.name != "test_manual.py")
+    pages_on_the_package = [name for name, text in PAGES.items() if "import paramd\n" in text]
+    assert [name for name in pages_on_the_package if not re.search(rf'["/]{name}"', other_tests)] == []

@@ -1,4 +1,4 @@
-"""Measures what docs/narrow.md says of memory, CPU and accuracy.
+"""Measures what docs/performance.md says of narrow rows: their memory, CPU and accuracy.
 
     PYTHONPATH=client/python:tests/interop $(deploy/python-env torch) tests/python/narrow_figures.py FOLDER
 

@@ -268,8 +268,10 @@ def test_independent_workers_learn_in_the_example():
 
 def test_the_examples_in_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    table = run_examples("pytorch.md")["table"]
-    assert (table.export().keys.tolist(), table.stats().step) == ([3, 42, 10**15], 1)
+    start = run_examples("start-pytorch.md")
+    assert (start["table"].export().keys.tolist(), start["table"].stats().step) == ([3, 42, 10**15], 100)
+    assert start["loss"] < 0.05
+    assert run_examples("pytorch.md")["ads"].export().keys.tolist() == [7, 8, 9, 11]
 
 
 @pytest.mark.parametrize("ending", [paramd.DeadlineExceeded, KeyboardInterrupt])

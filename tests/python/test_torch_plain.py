@@ -130,8 +130,9 @@ def test_an_exported_model_runs_without_paramd(trained, tmp_path):
 
 def test_the_example_in_the_manual(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    names = run_examples("export.md")
-    assert_close(names["scores"], names["model"](torch.tensor([[3, 42], [3, 5], [8, 9]])), rtol=0, atol=1e-3)
+    names = run_examples("serving.md")
+    with names["source"], names["followers"][1]:
+        assert_close(names["scores"], names["model"](names["ids"]), rtol=0, atol=1e-3)
 
 
 def test_the_copy_stands_alone(trained, clients):

@@ -36,7 +36,7 @@ def test_other_uses_of_a_ps():
 
 
 def test_the_example_in_the_manual_learns(tmp_path):
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/keras.md").read_text(), re.DOTALL))
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/start-tensorflow.md").read_text(), re.DOTALL))
     (tmp_path / "train.py").write_text(blocks["python"])
     addresses = iter(free_addresses(4))
     script = re.sub(r"127\.0\.0\.1:\d+", lambda _: next(addresses), blocks["sh"])
