@@ -26,7 +26,7 @@ REPLICATION_LAYERS := $(addprefix server/replication/,member etcd copies protoco
 SERVER_LAYERS := server/daemon server/service $(REPLICATION_LAYERS) server/durable server/kernels server/kernels/framework \
 	$(COLLECTIVE_LAYERS) server/net server/runtime server/store server/trace server/base
 SHARED_LAYERS := client/lib common
-LAYERS := client/python $(PROGRAM_LAYERS) $(SERVER_LAYERS) $(SHARED_LAYERS)
+LAYERS := client/python client/tensorflow $(PROGRAM_LAYERS) $(SERVER_LAYERS) $(SHARED_LAYERS)
 
 # ---- Flags ----
 

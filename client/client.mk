@@ -76,6 +76,22 @@ wheel: $(BUILD)/python/extension.so $(BUILD)/bin/paramd ## build the Python pack
 	@rm -f $(BUILD)/dist/*.whl
 	@PARAMD_BUILD=$(BUILD) python3 -B client/python/paramd_build.py $(BUILD)/dist
 
+# ---- The op library for TensorFlow ----
+
+# Python loads TensorFlow's libraries privately, so the op library sees their functions only if it names the one that
+# has them. An empty library of that name lets the linker write that down with no TensorFlow installed.
+$(BUILD)/obj/libtensorflow_framework.so.2:
+	@mkdir -p $(@D)
+	@$(CC) -shared -nostdlib -Wl,-soname,$(@F) -x c /dev/null -o $@
+
+$(BUILD)/tensorflow/paramd_ops.so: $(call objects_of,$(call sources_in,client/tensorflow)) $(BUILD)/lib/libparamd.so \
+		$(BUILD)/obj/libtensorflow_framework.so.2
+	@mkdir -p $(@D)
+	@echo "  LINK $@"
+	@$(LINK) -shared -Wl,-z,now $(filter %.o,$^) $(WITH_LIBPARAMD) -Wl,--no-as-needed $(filter %.so.2,$^) -o $@
+
+all wheel: $(BUILD)/tensorflow/paramd_ops.so
+
 # ---- The examples ----
 
 # They see only the public header, and link with the shared library, as a user's program does.

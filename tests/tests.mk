@@ -91,6 +91,15 @@ test-python: all torch-env $(BUILD)/bin/faulty-disk.so ## run the tests of the P
 
 test: test-python
 
+.PHONY: test-tensorflow
+test-tensorflow: all ## run the tests of paramd.tensorflow; ARGS goes to pytest
+	PARAMD_BUILD=$(BUILD) tests/run-pytest tests/tensorflow $(ARGS)
+
+# TensorFlow is not built with the sanitisers, so it cannot load a sanitised op library.
+ifeq ($(MODE),opt)
+test: test-tensorflow
+endif
+
 .PHONY: test-systemd
 test-systemd: deb ## install the package in a container and run its units there; needs root
 	@deploy/install-packages systemd-test

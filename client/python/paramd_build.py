@@ -18,7 +18,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
-BINARIES = ["lib/libparamd.so.0", "python/extension.so", "bin/paramd"]
+BINARIES = ["lib/libparamd.so.0", "python/extension.so", "tensorflow/paramd_ops.so", "bin/paramd"]
 STABLE_ABI = "cp311-abi3"  # as Py_LIMITED_API in extension/extension.h says
 
 

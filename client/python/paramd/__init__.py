@@ -4,7 +4,7 @@
     table = paramd.EmbeddingTable(client, "items", 16, optimizer=paramd.Adagrad(0.1))
     rows = table.pull([7, 10**18])
 
-Calls release the GIL. `paramd.torch` has modules for PyTorch, and is not imported here.
+Calls release the GIL. `paramd.torch` and `paramd.tensorflow` are for those frameworks, and are not imported here.
 """
 
 from paramd._catalog import TableInfo, delete_table, list_tables

@@ -53,6 +53,18 @@ class ClientSettings:
     tls: TLS | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class Registration:
+    """What Client.register has sent, so that a TensorFlow op can register the graph again."""
+
+    graph_def: bytes = b""
+    feeds: tuple[str, ...] = ()
+    fetches: tuple[str, ...] = ()
+    targets: tuple[str, ...] = ()
+    clear_devices: bool = False
+    collective_key: int = 0
+
+
 def _names(names: str | Iterable[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
 
@@ -119,15 +131,17 @@ class Client:
 
         A graph with collective ops needs a `collective_key`: any number but 0, the same on all members.
         """
-        graph_def, fetched = graph.graph_def() if isinstance(graph, Graph) else graph, _names(fetches)
-        lists = texts(_names(feeds)), texts(fetched), texts(_names(targets))
+        graph_def = graph.graph_def() if isinstance(graph, Graph) else graph
+        fed, fetched, targeted = _names(feeds), _names(fetches), _names(targets)
+        sent = Registration(graph_def, tuple(fed), tuple(fetched), tuple(targeted), clear_devices, collective_key)
+        lists = texts(fed), texts(fetched), texts(targeted)
         spec, pointer = SubgraphSpec(None, graph_def, len(graph_def), *lists, clear_devices), c_void_p()
         spec.collective_key = int64(collective_key, "collective_key")
 
         def register() -> Subgraph:
             with self._handle as client:
                 check(lib().pd_register(client, byref(spec), byref(pointer)))
-            return Subgraph(self, pointer, dict(graph._feed_types) if isinstance(graph, Graph) else {}, fetched)
+            return Subgraph(self, pointer, dict(graph._feed_types) if isinstance(graph, Graph) else {}, sent)
 
         return _blocking.call(register, timeout)
 
@@ -136,7 +150,7 @@ class Client:
         pointer = c_void_p()
         with self._handle as client:
             check(lib().pd_subgraph_open(client, text(handle), byref(pointer)))
-        return Subgraph(self, pointer, {}, [])
+        return Subgraph(self, pointer, {}, Registration())
 
     def close(self) -> None:
         """Cancels the calls in flight. Graphs, variables and tables stay on the daemon."""
@@ -159,11 +173,11 @@ class Subgraph:
     """A registered graph, from Client.register or Client.open."""
 
     def __init__(
-        self, client: Client, pointer: c_void_p, feed_types: dict[str, np.dtype[Any]], fetches: list[str]
+        self, client: Client, pointer: c_void_p, feed_types: dict[str, np.dtype[Any]], registration: Registration
     ) -> None:
-        self.client = client
+        self.client, self._registration = client, registration
         self.handle: str = lib().pd_subgraph_handle(pointer).decode()
-        self._feed_types, self._fetches = feed_types, {_short(name): name for name in fetches}
+        self._feed_types, self._fetches = feed_types, {_short(name): name for name in registration.fetches}
         self._graph = Handle(self, pointer, lib().pd_subgraph_free, "the subgraph")
 
     def run(
