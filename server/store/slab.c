@@ -72,11 +72,18 @@ void *pd_slab_resize_loose(pd_slab *slab, void *piece, size_t size, size_t new_s
   return resized;
 }
 
-void pd_slab_free_loose(pd_slab *slab, void *piece, size_t size) {
-  pd_free(piece);
+bool pd_slab_count_more(pd_slab *slab, size_t bytes) {
   pthread_mutex_lock(&slab->mutex);
-  ask_owner(slab, slab->bytes - size);
-  slab->bytes -= size;
+  bool is_allowed = ask_owner(slab, slab->bytes + bytes);
+  if (is_allowed) slab->bytes += bytes;
+  pthread_mutex_unlock(&slab->mutex);
+  return is_allowed;
+}
+
+void pd_slab_count_less(pd_slab *slab, size_t bytes) {
+  pthread_mutex_lock(&slab->mutex);
+  ask_owner(slab, slab->bytes - bytes);
+  slab->bytes -= bytes;
   pthread_mutex_unlock(&slab->mutex);
 }
 

@@ -18,7 +18,7 @@ typedef struct pd_slab {
   struct pd_slab_block *newest;
   size_t used;                   // of the newest block
   atomic_size_t expected_bytes;  // what `bytes` is about to reach
-  atomic_size_t bytes;           // of all blocks, and of what pd_slab_resize_loose has given
+  atomic_size_t bytes;           // of all blocks, and of all else that counts among them
 } pd_slab;
 
 // Uninitialised and aligned to a cache line. NULL without memory.
@@ -29,8 +29,10 @@ PD_MUST_USE void *pd_slab_alloc(pd_slab *slab, size_t size);
 // Give it to pd_free when the slab is destroyed.
 PD_MUST_USE void *pd_slab_resize_loose(pd_slab *slab, void *piece, size_t size, size_t new_size);
 
-// For a loose piece that goes before the slab does.
-void pd_slab_free_loose(pd_slab *slab, void *piece, size_t size);
+// For other memory that counts among its bytes, and for a loose piece that goes before the slab does. The
+// first returns false if the owner refuses.
+PD_MUST_USE bool pd_slab_count_more(pd_slab *slab, size_t bytes);
+void pd_slab_count_less(pd_slab *slab, size_t bytes);
 
 // Says that pieces of about `bytes` in all are coming, so that even a small slab takes whole huge pages for
 // them.

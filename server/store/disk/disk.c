@@ -42,6 +42,14 @@ pd_pool *pd_disk_pool(void) {
   return tending.pool;
 }
 
+bool pd_disk_submit(pd_task *task, void (*run)(pd_task *task)) {
+  pthread_mutex_lock(&tending.mutex);
+  pd_pool *pool = tending.pool;
+  if (pool) pd_pool_submit(pool, task, run);
+  pthread_mutex_unlock(&tending.mutex);
+  return pool != NULL;
+}
+
 void pd_disk_stop(void) {
   pthread_mutex_lock(&tending.mutex);
   pd_pool *pool = atomic_exchange(&tending.pool, NULL);

@@ -25,6 +25,9 @@ void pd_disk_stop(void);
 // For calls on shards on disk. It exists once a cache has been added.
 pd_pool *pd_disk_pool(void);
 
+// For work that no call waits for. Returns false once the threads have been stopped.
+PD_MUST_USE bool pd_disk_submit(pd_task *task, void (*run)(pd_task *task));
+
 // For tests: the caches get at most this much together.
 void pd_disk_limit_caches(size_t bytes);
 

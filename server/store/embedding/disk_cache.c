@@ -1,11 +1,12 @@
-// Keeps a shard's cache within its share; see disk_rows.h. A hand goes round the shelf, takes a use from each
-// row that it passes, and puts out those that have none: the generalized CLOCK (Smith, 1978).
+// Keeps a shard's cache within its share; see disk_rows.h. A hand goes round the shelf, counts down at each
+// row that it passes, and puts out those that are at zero: the generalized CLOCK (Smith, 1978).
 #include "common/base/log_limit.h"
 #include "server/store/embedding/disk_rows.h"
 
 // It makes this much more room than a call needs, so that writes are large and most calls need none.
 #define MAX_SPARE_BYTES (256 * PD_KIB)
 enum { SHARE_PER_SPARE_ROW = 16, ROWS_PUT_OUT_AT_ONCE = 1024, ROWS_AHEAD = 8 };
+enum { MIN_ROWS_TO_PREPARE = 64 };  // Fewer are not worth waking a thread.
 
 // With its part of the index.
 static size_t bytes_per_row(const pd_disk_rows *disk) {
@@ -30,7 +31,9 @@ void pd_cache_ask_for_tending_if_sparse(pd_disk_rows *disk) {
 
 static size_t allowed_rows(pd_disk_rows *disk, size_t new_rows) {
   declare(disk, new_rows);
-  return pd_row_cache_share(&disk->cache) / bytes_per_row(disk);
+  size_t rows = pd_row_cache_share(&disk->cache) / bytes_per_row(disk);
+  // A shard that fits its share stays in memory.
+  return rows >= disk->key_index.count + new_rows ? rows : pd_shelf_round_down(pd_cache_shelf(disk), rows);
 }
 
 bool pd_cache_has_room(pd_disk_rows *disk, size_t more, size_t new_rows) {
@@ -62,9 +65,9 @@ static void choose_rows(pd_disk_rows *disk, size_t most, bool only_clean, leavin
       atomic_store_explicit(&note->is_awaited, false, memory_order_relaxed);
       continue;
     }
-    uint8_t uses = atomic_load_explicit(&note->uses, memory_order_relaxed);
-    if (uses && !only_clean) {
-      atomic_store_explicit(&note->uses, uses - 1, memory_order_relaxed);
+    uint8_t passes = atomic_load_explicit(&note->passes, memory_order_relaxed);
+    if (passes && !only_clean) {
+      atomic_store_explicit(&note->passes, passes - 1, memory_order_relaxed);
       continue;
     }
     rows->places[rows->count++] = disk->hand;
@@ -109,7 +112,7 @@ static pd_status *shrink_to(pd_disk_rows *disk, size_t count, bool only_clean) {
   leaving_rows rows;
   pd_status *status = NULL;
   disk->hand = PD_MIN(disk->hand, shelf->count);
-  for (int laps_left = only_clean ? 1 : PD_MAX_CACHE_USES + 2; shelf->count > count && !status;) {
+  for (int laps_left = only_clean ? 1 : PD_MAX_PASSES + 2; shelf->count > count && !status;) {
     if (!disk->hand && !laps_left--) break;
     if (!disk->hand) disk->hand = shelf->count;
     choose_rows(disk, shelf->count - count, only_clean, &rows);
@@ -126,12 +129,12 @@ static void report_failed_write(const pd_status *status) {
                  pd_status_message(status));
 }
 
-pd_status *pd_cache_make_room(pd_disk_rows *disk, size_t more, size_t new_rows) {
+static pd_status *make_room(pd_disk_rows *disk, size_t more, size_t new_rows, size_t most_spare_bytes) {
   pd_shelf *shelf = pd_cache_shelf(disk);
   size_t allowed = allowed_rows(disk, new_rows);
   pd_status *status = NULL;
   if (shelf->count + more > allowed) {
-    size_t spare = PD_MIN(allowed / SHARE_PER_SPARE_ROW, MAX_SPARE_BYTES / shelf->record_bytes);
+    size_t spare = PD_MIN(allowed / SHARE_PER_SPARE_ROW, most_spare_bytes / shelf->record_bytes);
     size_t count = allowed - PD_MIN(more + spare, allowed);
     status = shrink_to(disk, count, false);
     if (status) {
@@ -146,6 +149,40 @@ pd_status *pd_cache_make_room(pd_disk_rows *disk, size_t more, size_t new_rows) 
   if (shelf->count + more > allowed) return status;
   pd_status_release(status);
   return NULL;
+}
+
+pd_status *pd_cache_make_room(pd_disk_rows *disk, size_t more, size_t new_rows) {
+  return make_room(disk, more, new_rows, MAX_SPARE_BYTES);
+}
+
+// ---- Making room between calls ----
+
+// The next lookup may miss somewhat more than the last.
+static size_t rows_to_prepare_for(const pd_disk_rows *disk) {
+  return disk->expected_rows + disk->expected_rows / 8;
+}
+
+// The rows of the last fetch stay, since it is still their turn. A failure will meet the next call too.
+static void prepare(pd_task *task) {
+  pd_disk_rows *disk = PD_CONTAINER_OF(task, pd_disk_rows, preparing);
+  pd_stripe_set *set = disk->stripe->set;
+  pd_stripe_lock_to_write(disk->stripe);
+  set->long_changes++;
+  pd_status_release(make_room(disk, rows_to_prepare_for(disk), 0, 0));
+  disk->expected_rows = 0;
+  disk->is_preparing = false;
+  set->long_changes--;
+  pd_stripe_unlock(disk->stripe);
+  pd_stripe_set_release(set);
+}
+
+void pd_cache_prepare_soon(pd_disk_rows *disk) {
+  if (disk->is_preparing || disk->expected_rows < MIN_ROWS_TO_PREPARE) return;
+  if (pd_cache_has_room(disk, rows_to_prepare_for(disk), 0)) return;
+  pd_stripe_set *set = disk->stripe->set;
+  set->refs++;
+  disk->is_preparing = pd_disk_submit(&disk->preparing, prepare);
+  if (!disk->is_preparing) set->refs--;  // The caller has another.
 }
 
 void pd_cache_tend_and_release(pd_row_cache *cache) {

@@ -7,7 +7,7 @@
 // After a lookup with this many misses, the next is not tried without the disk.
 enum { MANY_MISSES = 8 };
 // A row takes about a microsecond from the page cache, and waking a thread takes tens.
-enum { MIN_ROWS_FOR_THREADS = 192, READING_PARTS = 3 };
+enum { MIN_ROWS_FOR_THREADS = 192, PARTS = 4 };
 enum { ROWS_AHEAD = 8 };
 
 // ---- Finding out what is missing ----
@@ -30,9 +30,9 @@ static void note_cached(const pd_disk_rows *disk, key_survey *survey, pd_cache_n
   bool was_awaited = atomic_load_explicit(&note->is_awaited, memory_order_relaxed);
   if (was_awaited != survey->is_lookup)
     atomic_store_explicit(&note->is_awaited, survey->is_lookup, memory_order_relaxed);
-  uint8_t uses = atomic_load_explicit(&note->uses, memory_order_relaxed);
-  if (uses < PD_MAX_CACHE_USES && (survey->is_lookup || !was_awaited))
-    atomic_store_explicit(&note->uses, uses + 1, memory_order_relaxed);
+  uint8_t passes = atomic_load_explicit(&note->passes, memory_order_relaxed);
+  if (passes + PD_PASSES_PER_USE <= PD_MAX_PASSES && (survey->is_lookup || !was_awaited))
+    atomic_store_explicit(&note->passes, passes + PD_PASSES_PER_USE, memory_order_relaxed);
 }
 
 // The keys go through each stage together, so that their misses of the processor's cache overlap.
@@ -93,6 +93,7 @@ typedef struct row_batch {
   // Room is made once, while the first batch is read.
   size_t wanted_rows, new_rows;
   pd_status *lack_of_room;
+  uint32_t first_reading_part;  // 1 if part 0 makes room
   atomic_bool has_failed_to_read;
 } row_batch;
 
@@ -163,17 +164,18 @@ static void unlock_after_long(pd_stripe *stripe) {
   pd_stripe_unlock(stripe);
 }
 
-// The first part makes room, and each of the others reads some rows.
+// The first part may make room, and each of the others reads some rows.
 static void do_parts(void *context, int64_t begin, int64_t end) {
   row_batch *batch = context;
   const pd_row_file *file = &batch->disk->file;
-  if (begin == 0 && batch->wanted_rows) {
+  uint32_t skipped = batch->first_reading_part, reading_parts = PARTS - skipped;
+  if (begin < skipped) {
     lock_for_long(batch->disk->stripe);
     make_room_once(batch);
     unlock_after_long(batch->disk->stripe);
   }
-  uint32_t first = batch->count * (uint32_t)PD_MAX(begin - 1, 0) / READING_PARTS;
-  uint32_t count = batch->count * (uint32_t)(end - 1) / READING_PARTS - first;
+  uint32_t first = batch->count * (uint32_t)PD_MAX(begin - skipped, 0) / reading_parts;
+  uint32_t count = batch->count * (uint32_t)(end - skipped) / reading_parts - first;
   if (!pd_row_file_try_read(file, batch->slots + first, count, batch->records + first * file->slot_bytes))
     batch->has_failed_to_read = true;
 }
@@ -182,12 +184,13 @@ static void do_parts(void *context, int64_t begin, int64_t end) {
 static pd_status *read_unlocked(row_batch *batch) {
   pd_pool *pool = pd_disk_pool();
   bool has_help = batch->count >= MIN_ROWS_FOR_THREADS && pool && !pd_pool_has_backlog(pool);
-  if (!has_help) make_room_once(batch);
+  if (!has_help || pd_cache_has_room(batch->disk, batch->wanted_rows, batch->new_rows)) make_room_once(batch);
+  batch->first_reading_part = batch->wanted_rows != 0;
   unlock_after_long(batch->disk->stripe);
   if (has_help) {
-    pd_parallel_for(pool, 1 + READING_PARTS, SIZE_MAX, do_parts, batch);
+    pd_parallel_for(pool, PARTS, SIZE_MAX, do_parts, batch);
   } else {
-    do_parts(batch, 0, 1 + READING_PARTS);
+    do_parts(batch, 0, PARTS);
   }
   lock_for_long(batch->disk->stripe);
   return batch->has_failed_to_read ? pd_would_block() : NULL;
@@ -257,7 +260,10 @@ static pd_status *fetch_once(pd_disk_rows *disk, const pd_fetch *fetch) {
   disk->is_out_of_room = false;
   survey_keys(disk, fetch->keys, fetch->count, &survey);
   if (fetch->may_unlock && !fetch->is_change) disk->expects_misses = survey.missed_count >= MANY_MISSES;
+  if (fetch->may_unlock && fetch->is_lookup && survey.missed_count)
+    disk->expected_rows = (uint32_t)survey.missed_count;
   pd_status *status = bring_in(disk, fetch, &survey);
+  if (!status && !fetch->is_lookup && !fetch->may_unlock) pd_cache_prepare_soon(disk);
   if (!status && is_first_of_call) pd_disk_counters.hits += survey.cached_count;
   pd_free(survey.missed);
   pd_cache_declare(disk);

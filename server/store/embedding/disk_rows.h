@@ -28,6 +28,9 @@ typedef struct pd_disk_rows {
   uint32_t hand;        // The rows below this place on the shelf are the next to be looked at.
   bool is_out_of_room;  // The last fetch was refused for a full disk.
   bool has_asked_for_tending;
+  uint32_t expected_rows;  // how many the last lookup has read
+  pd_task preparing;       // makes room for the next, while `is_preparing`
+  bool is_preparing;
   atomic_bool expects_misses;  // The last lookup had many. It needs no lock.
 } pd_disk_rows;
 
@@ -37,11 +40,12 @@ typedef struct pd_cache_note {
   uint32_t slot;    // PD_NO_SLOT if the row is dirty
   uint16_t turn;    // the low bits of the last that wanted it, which will not put it out
   // How many times the hand will pass it. Readers count uses too, under the lock for reading.
-  _Atomic uint8_t uses;
+  _Atomic uint8_t passes;
   atomic_bool is_awaited;  // It has been looked up, so a push may follow. The hand passes it once for that.
 } pd_cache_note;
 
-enum { PD_MAX_CACHE_USES = 7 };
+// A use is worth several passes, so that the hand goes round quickly and rows that are used once leave soon.
+enum { PD_PASSES_PER_USE = 3, PD_MAX_PASSES = 7 * PD_PASSES_PER_USE };
 
 PD_INLINE pd_shelf *pd_cache_shelf(const pd_disk_rows *disk) {
   return &disk->stripe->shelves[PD_EMBEDDING_ROWS];
@@ -90,6 +94,10 @@ bool pd_cache_has_room(pd_disk_rows *disk, size_t more, size_t new_rows);
 // Puts rows out until it has, or has only rows of this turn. It may wait for the disk, and fails if it needs
 // to write and cannot.
 PD_MUST_USE pd_status *pd_cache_make_room(pd_disk_rows *disk, size_t more, size_t new_rows);
+
+// Makes room for the next lookup on another thread, once the lock has been given up. After a change, that
+// passes the time in which the log is synced and the client computes.
+void pd_cache_prepare_soon(pd_disk_rows *disk);
 
 // Tells the other caches of its present size.
 void pd_cache_declare(pd_disk_rows *disk);

@@ -1,6 +1,7 @@
 #include "server/store/embedding/shelf.h"
 
 #include "common/base/alloc.h"
+#include "server/store/pile.h"
 
 #define MAX_CHUNK_BYTES (60 * PD_KIB)        // unless one record is larger
 #define MAX_CACHE_CHUNK_BYTES (16 * PD_KIB)  // Hundreds of caches may share a small budget.
@@ -37,8 +38,8 @@ void pd_shelf_init_cache(pd_shelf *shelf, pd_slab *slab, pd_key_hashing hashing,
 }
 
 // For any segment or chunk but the first.
-static void *allocate_piece(const pd_shelf *shelf, size_t size) {
-  return shelf->is_cache ? pd_slab_resize_loose(shelf->slab, NULL, 0, size)
+static void *allocate_piece(const pd_shelf *shelf, size_t size, size_t number, void *previous) {
+  return shelf->is_cache ? pd_pile_add(shelf->slab, size, number, previous)
                          : pd_slab_alloc(shelf->slab, size);
 }
 
@@ -82,6 +83,8 @@ static bool start_index(pd_shelf *shelf) {
   }
   shelf->directory = directory;
   shelf->segment_count = 1;
+  shelf->newest_segment = directory[0];
+  directory[0]->older = NULL;
   shelf->slot_mask = MIN_SLOTS - 1;
   empty_segment(shelf, directory[0], 0);
   return true;
@@ -94,7 +97,7 @@ static bool double_only_segment(pd_shelf *shelf) {
   if (!segment) return false;
   pd_index_slot old[PD_SEGMENT_SLOTS / 2];
   memcpy(old, segment->slots, old_count * sizeof *old);
-  shelf->directory[0] = segment;
+  shelf->directory[0] = shelf->newest_segment = segment;
   shelf->slot_mask = (uint32_t)(2 * old_count - 1);
   empty_segment(shelf, segment, 0);
   place_all(shelf, old, old_count);
@@ -116,8 +119,11 @@ static bool double_directory(pd_shelf *shelf) {
 static bool split(pd_shelf *shelf, uint32_t tag) {
   pd_segment *low = pd_shelf_segment(shelf, tag);
   if (low->depth == shelf->depth && !double_directory(shelf)) return false;
-  pd_segment *high = allocate_piece(shelf, segment_bytes(PD_SEGMENT_SLOTS));
+  pd_segment *high =
+      allocate_piece(shelf, segment_bytes(PD_SEGMENT_SLOTS), shelf->segment_count, shelf->newest_segment);
   if (!high) return false;
+  high->older = shelf->newest_segment;
+  shelf->newest_segment = high;
   shelf->segment_count++;
   pd_index_slot old[PD_SEGMENT_SLOTS];
   memcpy(old, low->slots, sizeof old);
@@ -192,9 +198,10 @@ static bool add_capacity(pd_shelf *shelf) {
   uint32_t chunk = shelf->capacity >> shelf->chunk_bits, per_chunk = 1U << shelf->chunk_bits;
   if (!pd_reserve(&shelf->chunks, &shelf->chunk_list_capacity, chunk + 1, sizeof(char *))) return false;
   uint32_t old = shelf->capacity, capacity = chunk ? old + per_chunk : PD_MIN(old + old / 32 + 1, per_chunk);
-  char *records = chunk ? allocate_piece(shelf, per_chunk * shelf->record_bytes)
-                        : pd_slab_resize_loose(shelf->slab, old ? shelf->chunks[0] : NULL,
-                                               old * shelf->record_bytes, capacity * shelf->record_bytes);
+  char *records =
+      chunk ? allocate_piece(shelf, per_chunk * shelf->record_bytes, chunk, shelf->chunks[chunk - 1])
+            : pd_slab_resize_loose(shelf->slab, old ? shelf->chunks[0] : NULL, old * shelf->record_bytes,
+                                   capacity * shelf->record_bytes);
   if (!records) return false;
   shelf->chunks[chunk] = records;
   shelf->capacity = capacity;
@@ -224,10 +231,11 @@ void pd_shelf_remove(pd_shelf *shelf, uint32_t number) {
 // ---- Freeing ----
 
 static void free_cache_index(const pd_shelf *shelf) {
-  for (size_t i = 0; shelf->directory && i < (size_t)1 << shelf->depth;) {
-    pd_segment *segment = shelf->directory[i];
-    i += (size_t)1 << (shelf->depth - segment->depth);
-    pd_slab_free_loose(shelf->slab, segment, segment_bytes(shelf->slot_mask + 1));
+  pd_segment *segment = shelf->newest_segment;
+  for (uint32_t number = shelf->segment_count; number--;) {
+    pd_segment *older = segment->older;
+    pd_slab_count_less(shelf->slab, pd_pile_remove(segment_bytes(shelf->slot_mask + 1), number, segment));
+    segment = older;
   }
   pd_free(shelf->directory);
 }
@@ -255,9 +263,16 @@ static void free_cache_chunks(pd_shelf *shelf, size_t count) {
   uint32_t per_chunk = 1U << shelf->chunk_bits;
   while (shelf->capacity >= PD_MAX(count, per_chunk) + per_chunk) {
     shelf->capacity -= per_chunk;
-    pd_slab_free_loose(shelf->slab, shelf->chunks[shelf->capacity >> shelf->chunk_bits],
-                       per_chunk * shelf->record_bytes);
+    uint32_t chunk = shelf->capacity >> shelf->chunk_bits;
+    pd_slab_count_less(shelf->slab,
+                       pd_pile_remove(per_chunk * shelf->record_bytes, chunk, shelf->chunks[chunk]));
   }
+}
+
+size_t pd_shelf_round_down(const pd_shelf *shelf, size_t count) {
+  size_t chunks = count >> shelf->chunk_bits;
+  size_t rounded = pd_pile_round_down(shelf->record_bytes << shelf->chunk_bits, chunks + 1);
+  return PD_MIN(rounded << shelf->chunk_bits, count);
 }
 
 // A segment that has just split is two fifths full. A quarter leaves a margin before the next rebuilding.

@@ -33,8 +33,10 @@ typedef struct pd_index_slot {
 
 typedef struct pd_segment {
   uint32_t count;
-  int depth;                                                     // how many high bits its tags have in common
-  char padding[PD_CACHE_LINE - sizeof(uint32_t) - sizeof(int)];  // so that buckets are cache lines
+  int depth;                 // how many high bits its tags have in common
+  struct pd_segment *older;  // the one that was made before it
+  char padding[PD_CACHE_LINE - sizeof(uint32_t) - sizeof(int) -
+               sizeof(void *)];  // so that buckets are cache lines
   pd_index_slot slots[];
 } pd_segment;
 
@@ -74,7 +76,8 @@ typedef struct pd_shelf {
   uint32_t capacity;  // how many records its chunks have room for
   size_t chunk_list_capacity;
   uint32_t segment_count;
-  bool is_cache;  // All its memory is in loose pieces, so that it can shrink.
+  bool is_cache;  // Its segments and its chunks are two piles, so that it can shrink.
+  pd_segment *newest_segment;
 } pd_shelf;
 
 void pd_shelf_init(pd_shelf *shelf, pd_slab *slab, pd_key_hashing hashing, size_t payload_bytes);
@@ -83,6 +86,9 @@ void pd_shelf_destroy(pd_shelf *shelf);
 // Each record of a cache has `note_bytes` more after its payload.
 void pd_shelf_init_cache(pd_shelf *shelf, pd_slab *slab, pd_key_hashing hashing, size_t payload_bytes,
                          size_t note_bytes);
+
+// The most records, up to `count`, for which a cache takes no memory that it does not use.
+size_t pd_shelf_round_down(const pd_shelf *shelf, size_t count);
 
 // Frees most of what a cache has beyond the needs of `count` records, which are no fewer than it has.
 void pd_shelf_trim(pd_shelf *shelf, size_t count);
