@@ -34,6 +34,9 @@ class Follower(Daemon):
     def wait_for_trouble(self, words):
         wait_for(lambda: words in self.state().get("trouble", ""), f"the follower to say {words!r}")
 
+    def wait_for_scans(self):
+        wait_for(lambda: not self.state()["scanning_shards"], "the follower to read all shards in full")
+
     def open(self, name):
         """Waits until it has the table."""
         wait_for(lambda: name in [info.name for info in paramd.list_tables(self.address)], f"the table {name}")

@@ -243,11 +243,16 @@ def test_with_too_little_memory_it_says_so_and_stays_up(source):
         for some in keys.reshape(9, -1):
             table.pull(some)
         follower.wait_for_trouble("there is no memory")
-        assert copy.pull([1]).shape == (1, 256)
+        known = table.export().keys.min(keepdims=True)
+        np.testing.assert_array_equal(copy.pull(known), table.pull(known, training=False))
+        for needs_all_rows in (lambda: copy.pull(keys[-2000:]), copy.export):
+            with pytest.raises(paramd.ResourceExhausted, match="could not take all rows"):
+                needs_all_rows()
         with Follower(source, "--memory-budget", "64MiB") as late:
             late.wait_for_trouble("there is no memory")
             assert late.get("/readyz")[0] == 503
             table.remove(keys)
+            follower.wait_for_scans()
             wait_until_equal(copy, table)
             wait_until_equal(late.open("words"), table)
 
@@ -257,6 +262,20 @@ def test_a_value_beyond_float16_is_named(source):
     with Follower(source, "--follow-dtype", "float16") as follower:
         follower.wait_for_trouble("float16")
         assert follower.get("/readyz")[0] == 503
+
+
+def test_a_row_that_it_could_not_take_comes_from_the_next_follower(source):
+    table, too_large = new_table(source), np.full((1, 8), 1e6, np.float32)
+    with Follower(source, "--follow-dtype", "float16") as narrow, Follower(source) as wide:
+        alone = narrow.open("words")
+        table.assign([1], too_large)
+        narrow.wait_for_trouble("float16")
+        wait_until_equal(wide.open("words"), table)
+        both = paramd.EmbeddingTable.open([narrow.address, wide.address], "words", read_only=True)
+        np.testing.assert_array_equal(both.pull([1]), too_large)
+        table.remove([1])
+        narrow.wait_for_scans()
+        np.testing.assert_allclose(alone.pull([1]), table.pull([1], training=False), atol=1e-3)
 
 
 def test_it_serves_a_save_and_then_the_one_that_replaces_it(source, tmp_path):

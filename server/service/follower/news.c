@@ -64,8 +64,15 @@ static pd_status *take_contents(pd_followed_shard *shard, const Paramd__V1__Shar
 
 // ---- Scans ----
 
+static void set_incomplete(pd_followed_shard *shard, bool is_incomplete) {
+  if (shard->is_incomplete != is_incomplete)
+    pd_mirror_count_incomplete_shard(shard->table->mirror, is_incomplete);
+  shard->is_incomplete = is_incomplete;
+}
+
 // Consumes `cause`. The mirror now lacks something that only a scan can bring.
 static void scan_again_later(pd_followed_shard *shard, pd_status *cause) {
+  set_incomplete(shard, true);
   pd_replace_trouble(&shard->trouble, status_at_shard(cause, shard));
   if (shard->scan_cursor != PD_NO_SCAN || !shard->needs_scan)
     shard->scan_not_before = pd_now() + PAUSE_AFTER_FAILED_SCAN;
@@ -98,6 +105,7 @@ static void end_scan(pd_followed_shard *shard) {
   table->has_stale_rows |= shard->scan_mark != 0;
   shard->complete_at = shard->scan_began_at;
   shard->place->follower->scans++;
+  set_incomplete(shard, false);
   pd_replace_trouble(&shard->trouble, NULL);
 }
 

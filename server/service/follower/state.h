@@ -45,7 +45,8 @@ typedef struct pd_followed_shard {
   int64_t goal_time;
 
   bool has_given_rows;
-  bool needs_scan;  // besides any that is under way
+  bool is_incomplete;  // The mirror could not take some of its rows, and no scan has ended since.
+  bool needs_scan;     // besides any that is under way
   int64_t scan_not_before;
   int64_t scan_cursor, scan_began_at;
   uint32_t scan_mark;  // 0 if the mirror had none of its rows

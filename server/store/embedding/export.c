@@ -241,6 +241,7 @@ static pd_status *export_page(export_job job) {
 }
 
 pd_status *pd_embedding_export(pd_embedding *table, pd_embedding_page *page) {
+  if (table->incomplete_shards) return pd_mirror_lacks_rows();
   pd_stripe_set *set = pd_embedding_retain_set(table);
   pd_status *status = export_page((export_job){.table = table, .set = set, .page = page});
   pd_stripe_set_release(set);

@@ -60,7 +60,11 @@ static pd_status *read_only(const lookup *job) {
   pd_stripe_set *set;
   PD_TRY(begin_reading(job, false, &set));
   pd_visit visit = visit_of(job);
+  visit.leaves_missing = job->table->incomplete_shards != 0;
   pd_status *status = read_keys(job, set, &visit);
+  for (uint32_t i = 0; visit.leaves_missing && i < visit.bin_count && !status; i++) {
+    if (visit.bins[i].missing_count) status = pd_mirror_lacks_rows();
+  }
   pd_visit_free(&visit);
   return status;
 }

@@ -32,6 +32,17 @@ pd_status *pd_mirror_take_settings(pd_embedding *mirror, const pd_embedding_conf
   return NULL;
 }
 
+void pd_mirror_count_incomplete_shard(pd_embedding *mirror, bool is_incomplete) {
+  mirror->incomplete_shards += is_incomplete ? 1 : -1;
+}
+
+pd_status *pd_mirror_lacks_rows(void) {
+  return pd_error(
+      PD_RESOURCE_EXHAUSTED,
+      "this follower could not take all rows of the table, so it serves only keys that it has. Its log "
+      "says why: give it a larger --memory-budget or another --follow-dtype");
+}
+
 pd_status *pd_mirror_mark(pd_embedding *mirror, uint32_t *out_mark) {
   pd_passage passage = {.table = mirror, .may_block = true};
   PD_TRY(pd_passage_begin(&passage));

@@ -8,6 +8,10 @@
 PD_MUST_USE pd_status *pd_mirror_take_settings(pd_embedding *mirror, const pd_embedding_config *config,
                                                int64_t step);
 
+// Counts one shard more, or one less, of which the mirror could not take some rows. While there is any, an
+// unknown key may be one that has been trained. Reading one is then RESOURCE_EXHAUSTED, and so is an export.
+void pd_mirror_count_incomplete_shard(pd_embedding *mirror, bool is_incomplete);
+
 // Gives a mark, never 0, that tells the rows which are set afterwards from the others.
 PD_MUST_USE pd_status *pd_mirror_mark(pd_embedding *mirror, uint32_t *out_mark);
 

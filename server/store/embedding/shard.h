@@ -17,6 +17,7 @@ struct pd_embedding {
   _Atomic int64_t evictions;              // since `header.evictions`
   _Atomic int64_t importing_bytes;        // of the rows that calls in flight are importing
   _Atomic int64_t quiet_until;            // Evictions are not logged before this pd_now.
+  atomic_uint incomplete_shards;          // of the table that it mirrors; see mirror.h
   _Atomic(pd_change_list *) change_list;  // NULL until it has been followed
 
   // It guards the rest, apart from the header's identity. It may be taken while stripes are locked, and is
@@ -70,6 +71,9 @@ PD_MUST_USE pd_status *pd_embedding_export_held(const pd_embedding *table, pd_st
 
 // RESOURCE_EXHAUSTED, naming the table.
 PD_NEW_ERROR pd_status *pd_embedding_cannot_grow(const pd_embedding *table);
+
+// RESOURCE_EXHAUSTED, for a mirror with incomplete shards.
+PD_NEW_ERROR pd_status *pd_mirror_lacks_rows(void);
 
 // NOT_FOUND.
 PD_NEW_ERROR pd_status *pd_embedding_was_deleted(void);
