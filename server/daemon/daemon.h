@@ -31,6 +31,7 @@ typedef struct pd_daemon {
   struct pd_member *member;        // NULL without --etcd
   struct pd_rpc_server *server;
   struct pd_worker_service *worker;
+  struct pd_coordination *coordination;
   struct pd_eager_contexts *eager;
   struct pd_table_service *tables;
   struct pd_follower *follower;  // NULL without --follow or --follow-save

@@ -27,7 +27,7 @@
   MODULE(state)      /* loads --state-dir; its stop takes the last snapshot */ \
   MODULE(port)       /* the gRPC port; once it has stopped, nothing runs */    \
   MODULE(worker)     /* WorkerService */                                       \
-  MODULE(eager)      /* EagerService */                                        \
+  MODULE(eager)      /* EagerService and CoordinationService */                \
   MODULE(tables)     /* calls on embedding tables, teams and leases */         \
   MODULE(follower)   /* with --follow or --follow-save: fills the tables */    \
   MODULE(saves)      /* saves and restores that clients coordinate */          \

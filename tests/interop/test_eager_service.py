@@ -343,13 +343,6 @@ def test_the_work_of_a_worker_is_refused_with_advice(own):
             attempt()
 
 
-def test_the_coordination_service_is_refused_with_advice(worker):
-    with fails_with("UNIMPLEMENTED", "unset TF_PSS_ENABLE_COORDINATION_SERVICE"):
-        worker.channel.unary_unary("/tensorflow.CoordinationService/RegisterTask")(b"", timeout=60)
-    with fails_with("UNIMPLEMENTED", "unset TF_PSS_ENABLE_COORDINATION_SERVICE"):
-        Context(worker, config={"experimental": {"coordination_config": {"service_type": "standalone"}}})
-
-
 def test_bad_operations_name_their_fault(own):
     attempts = [
         ("NOT_FOUND", "Frobnicate", own.item("Frobnicate")),

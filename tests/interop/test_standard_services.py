@@ -41,6 +41,7 @@ def test_reflection(daemon, version):
         b"paramd.v1.Paramd",
         b"paramd.v1.Monitor",
         b"paramd.v1.Leader",
+        b"tensorflow.CoordinationService",
         b"tensorflow.ProfilerService",
         b"tensorflow.WorkerService",
         b"tensorflow.eager.EagerService",

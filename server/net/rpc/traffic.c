@@ -3,15 +3,17 @@
 // By the method's own name, which means the same in every service that has it. Any other is PD_RPC_SMALL.
 static const struct {
   pd_rpc_traffic traffic;
-  const char *const names[24];
+  const char *const names[32];
 } kinds[] = {
     {PD_RPC_BULK,
      {"RunGraph", "RegisterGraph", "Enqueue", "RunComponentFunction", "CreateContext", "UpdateContext"}},
     {PD_RPC_SESSION, {"StreamingEnqueue"}},
-    {PD_RPC_CONTROL,
-     {"GetStatus", "GetReport", "Check", "KeepAlive", "CleanupGraph", "CleanupAll", "DeregisterGraph",
-      "DeleteWorkerSession", "CloseContext", "MarkRecvFinished", "ListGraphs", "ListVariables", "Snapshot",
-      "StartProfile", "StopProfile", "CollectProfile", "Terminate", "FollowSequence", "ListSequences"}},
+    {PD_RPC_CONTROL, {"GetStatus",    "GetReport",        "Check",           "KeepAlive",
+                      "CleanupGraph", "CleanupAll",       "DeregisterGraph", "DeleteWorkerSession",
+                      "CloseContext", "MarkRecvFinished", "ListGraphs",      "ListVariables",
+                      "Snapshot",     "StartProfile",     "StopProfile",     "CollectProfile",
+                      "Terminate",    "FollowSequence",   "ListSequences",   "RegisterTask",
+                      "Heartbeat",    "ResetTask",        "GetTaskState"}},
 };
 
 pd_rpc_traffic pd_traffic_of(const char *path) {

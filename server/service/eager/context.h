@@ -33,8 +33,9 @@ typedef struct pd_eager_context {
 
 typedef struct pd_eager_contexts {
   pd_runtime *runtime;
-  pthread_mutex_t changing;  // Held while contexts are made or closed. Take it before `mutex`.
-  pthread_mutex_t mutex;     // guards the next two
+  struct pd_coordination *coordination;  // which a new context may turn on
+  pthread_mutex_t changing;              // Held while contexts are made or closed. Take it before `mutex`.
+  pthread_mutex_t mutex;                 // guards the next two
   pd_hash_table by_id;
   pd_list by_recency;
 } pd_eager_contexts;

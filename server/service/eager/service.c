@@ -6,7 +6,6 @@
 #include "server/net/rpc/unary.h"
 #include "server/service/eager/context.h"
 #include "server/service/worker/cluster_codec.h"
-#include "server/service/worker/refusals.h"
 #include "tensorflow/eager.pb-c.h"
 
 enum { CREATED_DEVICES = 2, UPDATED_DEVICES = 1 };  // CreateContextResponse and UpdateContextResponse
@@ -15,13 +14,14 @@ static bool has_cluster(const Tensorflow__Eager__Server *server) {
   return server && server->cluster && server->cluster->n_job;
 }
 
-static pd_status *read_config(const Tensorflow__Eager__Server__Config *config, pd_session_spec *spec) {
-  if (!config) return NULL;
-  spec->isolated = config->isolate_session_state;
-  const Tensorflow__Eager__Server__Coordination *coordination =
-      config->experimental ? config->experimental->coordination_config : NULL;
-  // The client would wait for this task to check in with the service, and give no reason.
-  return coordination && coordination->service_type[0] ? pd_refuse_coordination() : NULL;
+static pd_status *join_coordination(pd_eager_service *service,
+                                    const Tensorflow__Eager__Server__Config *config,
+                                    const pd_eager_context *context) {
+  if (!config || !config->experimental) return NULL;
+  pd_status *status = pd_coordination_join(service->coordination, config->experimental->coordination_config,
+                                           config->experimental->collective_group_leader, context->session);
+  if (status) pd_eager_contexts_close(service, context->id, context->view);
+  return status;
 }
 
 static pd_status *create_context(void *service, const void *message, pd_writer *reply) {
@@ -33,7 +33,8 @@ static pd_status *create_context(void *service, const void *message, pd_writer *
       .keep_alive = PD_MIN(PD_MAX(request->keep_alive_secs, 0), INT32_MAX) * PD_SECOND,
       .session = {.peers_are_up = true},
       .closes_others = request->clear_existing_contexts};
-  if (server) PD_TRY(read_config(server->default_session_config, &spec.session));
+  const Tensorflow__Eager__Server__Config *config = server ? server->default_session_config : NULL;
+  spec.session.isolated = config && config->isolate_session_state;
   pd_cluster cluster = {0};
   pd_status *status = NULL;
   if (has_cluster(server)) {
@@ -45,6 +46,7 @@ static pd_status *create_context(void *service, const void *message, pd_writer *
   }
   pd_eager_context *context = NULL;
   if (!status) status = pd_eager_contexts_create(service, &spec, &context);
+  if (!status) status = join_coordination(service, config, context);
   if (!status) status = pd_write_devices(reply, CREATED_DEVICES, context->session);
   pd_eager_context_release(context);
   pd_cluster_clear(&cluster);
@@ -124,10 +126,12 @@ static const pd_rpc_method methods[] = {
     METHOD_ROW("CloseContext", handle_close_context),
 };
 
-pd_status *pd_eager_service_new(pd_runtime *runtime, pd_rpc_server *server, pd_eager_service **out_service) {
+pd_status *pd_eager_service_new(pd_runtime *runtime, pd_coordination *coordination, pd_rpc_server *server,
+                                pd_eager_service **out_service) {
   pd_eager_service *service = *out_service = pd_malloc(sizeof *service);
   if (!service) return pd_out_of_memory();
   pd_eager_contexts_init(service, runtime);
+  service->coordination = coordination;
   return pd_rpc_server_add(server, methods, PD_COUNT_OF(methods), service);
 }
 

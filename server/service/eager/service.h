@@ -24,12 +24,13 @@
 
 #include "server/net/rpc/server.h"
 #include "server/runtime/runtime.h"
+#include "server/service/coordination/service.h"
 
 typedef struct pd_eager_contexts pd_eager_service;
 
 // Adds its methods to `server`. Free the service after the server, also if this fails.
-PD_MUST_USE pd_status *pd_eager_service_new(pd_runtime *runtime, pd_rpc_server *server,
-                                            pd_eager_service **out_service);
+PD_MUST_USE pd_status *pd_eager_service_new(pd_runtime *runtime, pd_coordination *coordination,
+                                            pd_rpc_server *server, pd_eager_service **out_service);
 void pd_eager_service_free(pd_eager_service *service);  // accepts NULL
 
 // Closes the contexts whose clients have gone. Call about once a second.

@@ -2,16 +2,15 @@
 
 #include "common/base/text.h"
 
-pd_status *pd_refuse_coordination(void) {
-  return pd_error(
-      PD_UNIMPLEMENTED,
-      "paramd takes no part in TensorFlow's coordination service: unset TF_PSS_ENABLE_COORDINATION_SERVICE, "
-      "and the coordinator will notice failed tasks by their errors");
-}
-
 pd_status *pd_refuse_method(pd_bytes path) {
   pd_bytes rest = path;
-  if (pd_text_skip(&rest, "/tensorflow.CoordinationService/")) return pd_refuse_coordination();
+  if (pd_text_skip(&rest, "/tensorflow.CoordinationService/")) {
+    return pd_error(
+        PD_UNIMPLEMENTED,
+        "paramd's coordination service has no %.*s: it serves the states of tasks and single keys, "
+        "which is all that ParameterServerStrategy uses. Make a TensorFlow task the service's leader",
+        PD_BYTES_ARGS(rest));
+  }
   if (pd_text_skip(&rest, "/tensorflow.MasterService/") ||
       pd_text_skip(&rest, "/tensorflow.grpc.MasterService/")) {
     return pd_error(PD_UNIMPLEMENTED,

@@ -5,5 +5,3 @@
 
 // For a call to any method that the server does not know.
 pd_rpc_refuse_fn pd_refuse_method;
-
-PD_NEW_ERROR pd_status *pd_refuse_coordination(void);
