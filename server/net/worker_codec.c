@@ -13,11 +13,11 @@ enum {  // RunGraphRequest
   SESSION_CREATED = 10,
   RUN_REQUEST_ID = 11,
 };
-enum { RECV = 1, STATUS_CODE = 5, STATUS_MESSAGE = 6 };              // RunGraphResponse
-enum { RECORD_TIMELINE = 3, RECORD_PARTITION_GRAPHS = 4 };           // ExecutorOpts
-enum { NAME = 1, NAMED_TENSOR = 2 };                                 // NamedTensorProto
-enum { RECV_STEP_ID = 1, RENDEZVOUS_KEY = 2, RECV_REQUEST_ID = 7 };  // RecvTensorRequest
-enum { TENSOR = 1, IS_DEAD = 2, REQUIRE_ACK = 5 };                   // RecvTensorResponse
+enum { RECV = 1, STATUS_CODE = 5, STATUS_MESSAGE = 6 };                       // RunGraphResponse
+enum { RECORD_COSTS = 1, RECORD_TIMELINE = 3, RECORD_PARTITION_GRAPHS = 4 };  // ExecutorOpts
+enum { NAME = 1, NAMED_TENSOR = 2 };                                          // NamedTensorProto
+enum { RECV_STEP_ID = 1, RENDEZVOUS_KEY = 2, RECV_REQUEST_ID = 7 };           // RecvTensorRequest
+enum { TENSOR = 1, IS_DEAD = 2, REQUIRE_ACK = 5 };                            // RecvTensorResponse
 
 static pd_status *copy_text(pd_reader text, pd_arena *arena, pd_bytes *out_text) {
   char *copy = pd_arena_alloc(arena, text.left, 1);
@@ -49,6 +49,7 @@ static pd_status *read_feeds_and_fetches(pd_reader message, pd_arena *arena, pd_
 
 static pd_status *read_executor_options(pd_reader message, pd_run_graph_request *request) {
   for (pd_field field; pd_read_field(&message, &field);) {
+    if (field.tag == PD_TAG(RECORD_COSTS, VARINT)) request->record_costs = field.value;
     if (field.tag == PD_TAG(RECORD_TIMELINE, VARINT)) request->record_timeline = field.value;
     if (field.tag == PD_TAG(RECORD_PARTITION_GRAPHS, VARINT)) request->record_partition_graphs = field.value;
   }

@@ -15,7 +15,7 @@ typedef struct pd_run_graph_request {
   pd_bytes graph_handle;
   int64_t step_id, request_id;
   bool is_partial, is_last_partial_run, store_errors_in_response_body;
-  bool record_timeline, record_partition_graphs;
+  bool record_costs, record_timeline, record_partition_graphs;
   size_t feed_count, fetch_count;
   pd_named_tensor *feeds;
   pd_bytes *fetch_keys;  // copied to the arena

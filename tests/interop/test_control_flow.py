@@ -5,7 +5,7 @@ import tensorflow as tf
 
 from harness.differential import disagreement
 from harness.graphs import unique
-from harness.worker import fails_with
+from harness.worker import fails_with, to_array
 
 FLOAT = {"T": tf.float32}
 
@@ -49,9 +49,9 @@ def test_switch_on_an_index(same_on_both, index, branch):
     assert same_on_both(build, {"index": index}, ["branch"])["branch"] == branch
 
 
-def add_loop(graph, start, body, parallel=10, kind=""):
+def add_loop(graph, start, body, parallel=10, kind="", name=None):
     """Runs `body(value, enter)` on `start` three times, and returns the Exit."""
-    frame = {"frame_name": unique("frame"), "parallel_iterations": parallel}
+    frame = {"frame_name": name or unique("frame"), "parallel_iterations": parallel}
 
     def enter(tensor):
         return graph.add("Enter", tensor, is_constant=True, **frame, **FLOAT)
@@ -89,6 +89,40 @@ def test_nested_loops(same_on_both, parallel):
         )
 
     assert same_on_both(build, {}, ["out"])["out"] == 2**9
+
+
+# The ids of the loop "inner" in iteration 1 of the loop "outer", up to TensorFlow 2.2 and since.
+OLD_ID, NEW_ID = 1078418923753291365, 9517457602297850118
+
+
+@pytest.mark.parametrize(
+    ("producer", "names_edges", "master_task", "frame_id"),
+    [
+        pytest.param(38, False, "", OLD_ID, id="1.14"),
+        pytest.param(175, True, "", OLD_ID, id="2.2"),
+        pytest.param(561, True, "", NEW_ID, id="2.4"),
+        pytest.param(38, True, "", NEW_ID, id="2.4 with a graph of 1.14"),
+        pytest.param(175, True, "/job:worker/replica:0/task:0", NEW_ID, id="2.19 with a graph of 2.2"),
+    ],
+)
+def test_a_loop_has_the_id_that_its_master_gives_it(worker, producer, names_edges, master_task, frame_id):
+    graph = worker.graph()
+    graph.proto.versions.producer = producer
+
+    def double(value, _):
+        graph.send(value, "inside", receiver=worker.devices[1])
+        if names_edges:
+            graph.proto.node[-1].attr["_src"].s = value.encode()
+        return graph.add("AddV2", value, value, **FLOAT)
+
+    add_loop(graph, graph.const(1.0), lambda value, _: add_loop(graph, value, double, name="inner"), name="outer")
+    session = {"session_handle": unique("session"), "create_worker_session_called": True}
+    worker.call("CreateWorkerSession", session_handle=session["session_handle"], master_task=master_task)
+    step_id = next(worker.step_ids)
+    worker.run(worker.register(graph, **session), step_id=step_id, **session)
+    key = graph.key("inside", receiver=worker.devices[1], frame=f"{frame_id}:2")
+    assert to_array(worker.call("RecvTensor", step_id=step_id, rendezvous_key=key).tensor) == 2**5
+    worker.call("CleanupGraph", step_id=step_id)
 
 
 def test_a_ref_goes_round_a_loop(same_on_both):

@@ -227,3 +227,22 @@ def test_a_partial_run_reports_an_error_from_between_its_calls(worker):
 def test_large_tensors_need_no_setting(worker, megabytes):
     x = np.arange(megabytes << 18, dtype=np.float32)
     assert np.array_equal(worker.run(negation(worker), {"x": x}, ["y"])["y"], -x)
+
+
+@pytest.mark.parametrize("watched", ["watched", "*"])
+def test_a_debug_watch_is_refused_unless_it_is_for_another_task(worker, watched):
+    graph = worker.graph()
+    graph.send(graph.const(1.0, name="watched"), "value")
+
+    def register(*names):
+        watches = [{"node_name": name, "debug_ops": ["DebugIdentity"], "debug_urls": ["file:///d"]} for name in names]
+        return worker.register(graph, debug_options={"debug_tensor_watch_opts": watches})
+
+    assert worker.run(register("z", "elsewhere"), fetches=["value"]) == {"value": 1}
+    with fails_with("UNIMPLEMENTED", "tfdbg", "'watched'"):
+        register("z", "elsewhere", watched, "a")
+
+
+def test_a_cost_graph_that_is_left_out_is_logged(daemon, worker):
+    worker.run(worker.register(worker.graph()), exec_opts={"record_costs": True})
+    daemon.wait_for_log("build_cost_model")

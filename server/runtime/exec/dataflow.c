@@ -1,6 +1,9 @@
 #include "server/runtime/exec/dataflow.h"
 
+#include <inttypes.h>
+
 #include "common/base/alloc.h"
+#include "server/base/tf_hash.h"
 
 typedef struct invariant {
   bool arrived;
@@ -14,6 +17,7 @@ struct pd_frame {
   pd_iteration *parent;  // NULL for the root
   uint32_t index_in_parent;
   uint64_t id;
+  char *path;                     // NULL in the root, and unless frames have their old ids
   pd_iteration *oldest, *newest;  // chained through `successor`; the first stays until every Enter has come
   uint32_t live_iterations, pending_enters;
   bool *exited;            // by Exit
@@ -116,6 +120,20 @@ static void drop_oldest_iteration(pd_frame *frame) {
   pd_free(iteration);
 }
 
+// Up to TensorFlow 2.2, a loop's id is the hash of a path that names each loop around it with its iteration.
+// Returns false if memory is exhausted.
+static bool identify_loop(const pd_dataflow *flow, pd_frame *loop) {
+  const pd_iteration *parent = loop->parent;
+  if (!flow->has_old_frame_ids) {
+    loop->id = pd_frame_id(parent->frame_id, parent->number, loop->plan->name_hash);
+    return true;
+  }
+  const char *outer_path = parent->frame->path ? parent->frame->path : "";
+  loop->path = pd_format("%s;%" PRIu64 ";%s", outer_path, parent->number, loop->plan->name);
+  if (loop->path) loop->id = pd_tf_hash(pd_bytes_of(loop->path));
+  return loop->path != NULL;
+}
+
 static pd_frame *add_frame(pd_dataflow *flow, const pd_frame_plan *plan, pd_iteration *parent,
                            uint32_t index_in_parent) {
   pd_frame *frame = pd_calloc(1, sizeof *frame + plan->enter_count * sizeof(invariant) + plan->exit_count);
@@ -123,10 +141,10 @@ static pd_frame *add_frame(pd_dataflow *flow, const pd_frame_plan *plan, pd_iter
   frame->plan = plan;
   frame->parent = parent;
   frame->index_in_parent = index_in_parent;
-  frame->id = parent ? pd_frame_id(parent->frame_id, parent->number, plan->name_hash) : 0;
   frame->pending_enters = plan->enter_count;
   frame->exited = (bool *)(frame->invariants + plan->enter_count);
   pd_list_append(&flow->frames, &frame->link);
+  if (parent && !identify_loop(flow, frame)) return NULL;
   return add_iteration(flow, frame) ? frame : NULL;
 }
 
@@ -134,6 +152,7 @@ static void drop_frame(pd_dataflow *flow, pd_frame *frame) {
   while (frame->oldest) drop_oldest_iteration(frame);
   for (uint32_t i = 0; i < frame->plan->enter_count; i++) pd_tensor_release(frame->invariants[i].value);
   pd_list_remove(&flow->frames, &frame->link);
+  pd_free(frame->path);
   pd_free(frame);
 }
 
@@ -202,7 +221,7 @@ static pd_status *cross_border(pd_dataflow *flow, pd_iteration *from, const pd_n
 // ---- The interface ----
 
 pd_status *pd_dataflow_init(pd_dataflow *flow, const pd_frame_plan *plan) {
-  *flow = (pd_dataflow){0};
+  *flow = (pd_dataflow){.has_old_frame_ids = plan->has_old_frame_ids};
   pd_frame *root = add_frame(flow, plan, NULL, 0);
   if (!root) return pd_out_of_memory();
   for (uint32_t i = 0; i < plan->source_count; i++) make_ready(flow, root->oldest, plan->sources[i]);

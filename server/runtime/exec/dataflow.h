@@ -29,6 +29,7 @@ typedef struct pd_iteration {
 typedef struct pd_dataflow {
   pd_iteration *first_scheduled, *last_scheduled;
   pd_list frames;
+  bool has_old_frame_ids;
 } pd_dataflow;
 
 // Makes the nodes without inputs ready. Clear the dataflow also after an error.

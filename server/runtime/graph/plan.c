@@ -29,10 +29,11 @@ static pd_status *lay_out_frame(pd_plan *plan, pd_graph_frame *frame) {
       .exits = pd_arena_alloc(arena, counts->exit_count, sizeof(pd_node *)),
       .child_count = counts->child_count,
       .parallel_iterations = counts->parallel_iterations,
+      .name = pd_arena_copy(arena, frame->name),
       .name_hash = pd_tf_hash(frame->name),
   };
   if (!planned->nodes || !planned->initial_states || !planned->sources || !planned->children ||
-      !planned->enters || !planned->exits) {
+      !planned->enters || !planned->exits || !planned->name) {
     return pd_out_of_memory();
   }
   if (frame->parent) frame->parent->plan->children[frame->index_in_parent] = planned;
@@ -240,6 +241,10 @@ pd_status *pd_plan_compile_function(pd_session *session, const Tensorflow__Funct
                                 .node = &(Tensorflow__NodeDef *){&node},
                                 .library = (Tensorflow__FunctionDefLibrary *)library};
   return compile(session, &graph, call, device, out_plan);
+}
+
+void pd_plan_use_old_frame_ids(pd_plan *plan) {
+  plan->root->has_old_frame_ids = plan->fused_root->has_old_frame_ids = true;
 }
 
 static void free_plan(pd_plan *plan) {

@@ -54,7 +54,9 @@ typedef struct pd_frame_plan {
   const pd_node **enters, **exits;
   uint32_t child_count, enter_count, exit_count;
   uint32_t parallel_iterations;
+  const char *name;
   uint64_t name_hash;
+  bool has_old_frame_ids;  // set in the root, for all of its loops
 } pd_frame_plan;
 
 typedef struct pd_plan {
@@ -83,6 +85,9 @@ PD_MUST_USE pd_status *pd_plan_compile_function(pd_session *session,
                                                 const Tensorflow__FunctionDefLibrary *library,
                                                 const Tensorflow__NameAttrList *call, int device,
                                                 pd_plan **out_plan);
+
+// Makes its loops go by the ids that TensorFlow gave them up to 2.2. It comes before the plan's first run.
+void pd_plan_use_old_frame_ids(pd_plan *plan);
 
 static inline pd_plan *pd_plan_retain(pd_plan *plan) {
   atomic_fetch_add_explicit(&plan->refs, 1, memory_order_relaxed);

@@ -17,6 +17,6 @@ static inline pd_key pd_key_of(pd_bytes text) {
 // The sending device, borrowed from `text`, and its incarnation. INVALID_ARGUMENT if it is not a key.
 PD_MUST_USE pd_status *pd_key_parse(pd_bytes text, pd_bytes *out_send_device, uint64_t *out_incarnation);
 
-// The id of a loop's frame, which every task works out by itself, as TensorFlow does. `name_hash` is the
-// pd_tf_hash of its name.
+// The id of a loop's frame, which every task works out by itself, as TensorFlow does since 2.3. `name_hash`
+// is the pd_tf_hash of its name.
 uint64_t pd_frame_id(uint64_t parent_id, uint64_t parent_iteration, uint64_t name_hash);

@@ -5,6 +5,7 @@
 #include <inttypes.h>
 
 #include "common/base/alloc.h"
+#include "common/base/log_limit.h"
 #include "server/net/quota.h"
 #include "server/net/worker_codec.h"
 #include "server/runtime/exec/executor.h"
@@ -187,6 +188,11 @@ static pd_status *join_step(pd_worker_service *service, run_call *call, bool *ou
 
 static void write_trace(const run_call *call, pd_writer *reply) {
   const graph_execution *execution = call->execution;
+  if (call->request.record_costs) {
+    static pd_log_limit limit;
+    pd_log_limited(&limit, PD_LOG_WARNING,
+                   "a step asks for a cost graph (build_cost_model), which will lack this task's nodes");
+  }
   if (execution->stats)
     pd_write_step_stats(reply, PD_RUN_STEP_STATS, execution->stats, execution->plan, execution->session);
   if (call->request.record_partition_graphs)

@@ -10,6 +10,7 @@
 #include "server/net/rpc/unary.h"
 #include "server/net/worker_codec.h"
 #include "server/service/worker/cluster_codec.h"
+#include "server/service/worker/registration.h"
 #include "server/service/worker/step_stats.h"
 #include "server/store/containers.h"
 #include "server/store/embedding/table.h"
@@ -68,13 +69,16 @@ static pd_status *register_graph(void *context, const void *message, pd_writer *
   pd_worker_service *service = context;
   const Tensorflow__RegisterGraphRequest *request = message;
   static const Tensorflow__GraphDef empty = TENSORFLOW__GRAPH_DEF__INIT;
+  const Tensorflow__GraphDef *graph = request->graph_def ? request->graph_def : &empty;
+  PD_TRY(pd_check_debug_watches(request));
   pd_session *session;
   PD_TRY(find_session(service, request->create_worker_session_called, request->session_handle, &session));
   // Random, not counted, so that a handle from before a restart cannot name another graph.
   char handle[17];
   snprintf(handle, sizeof handle, "%016" PRIx64, pd_random_id());
   pd_plan *plan = NULL;
-  pd_status *status = pd_plan_compile(session, request->graph_def ? request->graph_def : &empty, &plan);
+  pd_status *status = pd_plan_compile(session, graph, &plan);
+  if (!status && pd_is_from_old_master(graph, session)) pd_plan_use_old_frame_ids(plan);
   if (!status && !pd_growth_has_room_for_graph(false)) status = pd_growth_refusal("another graph");
   if (!status) status = pd_session_add_graph(session, handle, plan);
   pd_plan_release(plan);
