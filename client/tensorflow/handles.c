@@ -67,6 +67,7 @@ static int compare_handles(const void *left_pointer, const void *right_pointer) 
   return memcmp(left->description, right->description, left->size);
 }
 
+// NOLINTBEGIN(misc-no-recursion): a table releases its daemons, which have none of their own
 static void free_handle(pd_tf_handle *handle) {
   if (handle->object) handle->kind->close(handle->object);
   for (size_t i = 0; i < handle->daemon_count; i++) pd_tf_handle_release(handle->daemons[i]);
@@ -74,6 +75,16 @@ static void free_handle(pd_tf_handle *handle) {
   pthread_mutex_destroy(&handle->team_mutex);
   free(handle);
 }
+
+void pd_tf_handle_release(pd_tf_handle *handle) {
+  if (!handle) return;
+  pthread_mutex_lock(&registry_mutex);
+  bool is_last = --handle->refs == 0 && handle->kind->close;
+  if (is_last) tdelete(handle, &registry, compare_handles);
+  pthread_mutex_unlock(&registry_mutex);
+  if (is_last) free_handle(handle);
+}
+// NOLINTEND(misc-no-recursion)
 
 // A NULL `description` is one for which there was no memory.
 static pd_tf_handle *new_handle(const handle_kind *kind, const char *description, size_t size,
@@ -103,15 +114,6 @@ static pd_tf_handle *share(pd_tf_handle *candidate, TF_Status *status) {
   if (handle != candidate) free_handle(candidate);
   if (!handle) pd_tf_out_of_memory(status);
   return handle;
-}
-
-void pd_tf_handle_release(pd_tf_handle *handle) {
-  if (!handle) return;
-  pthread_mutex_lock(&registry_mutex);
-  bool is_last = --handle->refs == 0 && handle->kind->close;
-  if (is_last) tdelete(handle, &registry, compare_handles);
-  pthread_mutex_unlock(&registry_mutex);
-  if (is_last) free_handle(handle);
 }
 
 // Threads open a handle side by side and the first one wins, so that none waits out another's time-out too.

@@ -1,7 +1,8 @@
 """The ops on embedding tables, which client/tensorflow/table_ops.c defines. Importing this loads the op library."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, Protocol
 
 import tensorflow as tf
 
@@ -18,6 +19,16 @@ def library_path() -> str:
 
 lib()  # The op library then finds the package's libparamd loaded, whatever others the system has.
 library = tf.load_op_library(library_path())
+
+
+class Substitute(Protocol):
+    """What takes the place of `lookup` and `string_keys` while a model is traced for export."""
+
+    def lookup(self, tables: Sequence[EmbeddingTable], keys: Sequence[Any]) -> list[tf.Tensor]: ...
+    def string_keys(self, strings: Any) -> tf.Tensor: ...
+
+
+substitute: ContextVar[Substitute | None] = ContextVar("substitute", default=None)
 
 
 def run_op(op: Callable[..., Any], *inputs: Any, name: str | None = None, **attrs: Hashable) -> Any:
@@ -47,6 +58,14 @@ def lookup(tables: Sequence[EmbeddingTable], keys: Sequence[Any], training: Any)
     descriptions = _described(tables, keys=keys)
     if not tables:
         return []
+    if exporting := substitute.get():
+        return exporting.lookup(tables, keys)
+    return lookup_described(tables, descriptions, keys, training)
+
+
+def lookup_described(
+    tables: Sequence[EmbeddingTable], descriptions: tuple[bytes, ...], keys: Sequence[Any], training: Any
+) -> list[tf.Tensor]:
     rows: list[tf.Tensor] = run_op(library.paramd_lookup, list(keys), training, tables=descriptions)
     if not tf.executing_eagerly():
         for table, table_keys, table_rows in zip(tables, rows[0].op.inputs, rows):
@@ -75,6 +94,11 @@ def push(
 
 def string_keys(strings: Any) -> tf.Tensor:
     """The int64 key of each string, as `paramd.string_keys` gives it."""
+    exporting = substitute.get()
+    return exporting.string_keys(strings) if exporting else string_keys_by_library(strings)
+
+
+def string_keys_by_library(strings: Any) -> tf.Tensor:
     keys = library.paramd_string_keys(strings)
     if not tf.executing_eagerly():
         keys.set_shape(keys.op.inputs[0].shape)
