@@ -638,7 +638,8 @@ typedef struct pd_restore_options {
 
 // Replaces the contents of tables and variables, and makes those that are missing, on any number of daemons.
 // Nothing changes until all has been read and checked. Open tables stay usable. `out_evicted_rows`, which may
-// be NULL, gets the number of rows that did not fit a table's `max_bytes`.
+// be NULL, gets the number of rows that did not fit a table's `max_bytes`. If that table has less room in all
+// than the saved one had, the restore is PD_FAILED_PRECONDITION instead.
 pd_status *pd_save_restore(pd_client *const *clients, size_t client_count, const char *location,
                            const pd_restore_options *options, int64_t *out_evicted_rows);
 

@@ -156,6 +156,7 @@ def test_a_bad_base_is_refused(trained, copy):
         paramd.save(trained, copy / "deeper/a", base=copy / "whole")
     with refused(trained, paramd.NotFound, "its base: .* no complete save"):
         paramd.save(trained, copy / "a", base=copy / "absent")
+    shutil.rmtree(copy / "whole")
     paramd.save(trained, copy / "whole")
     with refused(trained, paramd.DataLoss, "its base: .* 'whole' beside it, which is missing or has been replaced"):
         paramd.save(trained, copy / "a", base=copy / "changes")

@@ -141,12 +141,26 @@ def test_tables_and_variables_on_some_of_the_daemons_go_back_there(tmp_path):
             paramd.save(old[:2], tmp_path / "b")
 
 
-def test_rows_beyond_max_bytes_are_evicted_with_a_warning(pair, tmp_path):
+def test_a_restore_is_refused_if_fewer_shards_would_evict_rows(pair, tmp_path):
     paramd.EmbeddingTable(pair, "t", 2, max_bytes=20_000, **COUNTING).pull(np.arange(800))
     assert paramd.save(pair, tmp_path / "a").tables["t"].rows == 800
-    with cluster(1) as alone, pytest.warns(UserWarning, match="did not fit") as warned:
+    with cluster(1) as alone:
+        with pytest.raises(paramd.FailedPrecondition, match="table 't'.* max_bytes of 40000"):
+            paramd.restore(alone, tmp_path / "a")
+        assert state_of(alone) == {}
+        table = paramd.EmbeddingTable(alone, "t", 2, max_bytes=40_000, **COUNTING)
         paramd.restore(alone, tmp_path / "a")
-        assert str(warned[0].message).startswith(f"{800 - len(state_of(alone)['t'].keys)} saved rows")
+        assert table.stats().rows == 800
+
+
+def test_with_the_same_room_a_full_table_evicts_what_falls_unevenly_with_a_warning(pair, tmp_path):
+    paramd.EmbeddingTable(pair, "t", 2, max_bytes=30_000, **COUNTING).pull(np.arange(10_000))
+    saved_rows = paramd.save(pair, tmp_path / "a").tables["t"].rows
+    with cluster(3) as three:
+        table = paramd.EmbeddingTable(three, "t", 2, max_bytes=20_000, **COUNTING)
+        with pytest.warns(UserWarning, match="did not fit") as warned:
+            paramd.restore(three, tmp_path / "a")
+        assert str(warned[0].message).startswith(f"{saved_rows - table.stats().rows} saved rows")
 
 
 # ---- Increments ----
@@ -202,14 +216,35 @@ def test_any_chain_of_increments_gives_the_state_that_was_saved(pair, tmp_path, 
 def test_saving_over_a_base_keeps_just_the_files_that_are_needed(pair, tmp_path, names):
     table, base, most_files = paramd.EmbeddingTable(pair, "t", 64, **COUNTING), None, 0
     add_one(table, np.arange(5000))
-    for turn in range(18):
+    for turn in range(19):
         add_one(table, KEYS)
         location = tmp_path / names[turn % len(names)]
         paramd.save(pair, location, base=base)
         assert_same_bits(paramd.read_save(location).table("t"), table.contents())
         base, most_files = location, max(most_files, len([*tmp_path.glob("*/part-*")]))
-    # A chain of 16 has been ended by a whole save.
-    assert most_files == 32 and len([*tmp_path.glob("*/part-*")]) == 4
+    # A chain of 16 has been ended by a whole save. By turns, the other folder still needed that chain then.
+    assert most_files == {"a": 32, "ab": 34}[names] and len([*tmp_path.glob("*/part-*")]) == 6
+
+
+@pytest.mark.parametrize("parent", ["", "saves/"])
+def test_overwriting_a_base_leaves_the_files_that_its_increments_need(tmp_path, monkeypatch, parent):
+    monkeypatch.chdir(tmp_path)
+    with cluster(2) as pair:
+        table = paramd.EmbeddingTable(pair, "t", 64, **COUNTING)
+        add_one(table, np.arange(5000))
+        paramd.save(pair, parent + "monday")
+        add_one(table, KEYS)
+        assert paramd.save(pair, parent + "tuesday", base=parent + "monday").bases == ("monday",)
+        tuesday = table.contents()
+        (tmp_path / parent / "no save").mkdir()
+        add_one(table, KEYS)
+        paramd.save(pair, parent + "monday")
+        paramd.restore(pair, parent + "tuesday")
+        assert_same_bits(table.contents(), tuesday)
+
+        shutil.rmtree(parent + "tuesday")
+        paramd.save(pair, parent + "monday")
+    assert len([*(tmp_path / parent).glob("monday/part-*")]) == 2
 
 
 # ---- Listing and inspecting ----

@@ -288,6 +288,43 @@ static pd_status *spare_part(void *context, pd_stored_extent *extent) {
   return NULL;
 }
 
+static pd_status *spare_borrowed_part(void *unused, pd_stored_extent *extent) {
+  return extent->folder[0] ? spare_part(unused, extent) : NULL;
+}
+
+// A folder that is no save, or that could not be restored anyway, needs nothing.
+static pd_status *spare_parts_of_neighbour(pd_bytes parent, const char *name, pd_cancel *cancel,
+                                           name_list *unused) {
+  pd_arena arena = {0};
+  const char *location = pd_arena_format(&arena, "%.*s%s", PD_BYTES_ARGS(parent), name);
+  pd_save_manifest *manifest = NULL;
+  pd_status *status =
+      location ? pd_save_read_manifest(location, cancel, &arena, &manifest) : pd_out_of_memory();
+  if (!status) status = pd_save_visit_extents(manifest, spare_borrowed_part, unused);
+  pd_arena_clear(&arena);
+  pd_code code = pd_status_code(status);
+  if (code != PD_NOT_FOUND && code != PD_DATA_LOSS && code != PD_PERMISSION_DENIED) return status;
+  pd_status_release(status);
+  return NULL;
+}
+
+// The saves beside this one may be increments that build on the one that it replaces.
+static pd_status *spare_parts_of_neighbours(const char *location, pd_cancel *cancel, name_list *unused) {
+  pd_bytes parent = pd_save_location_of(location).parent;
+  const char *folder = parent.size ? pd_arena_copy(unused->arena, parent) : ".";
+  if (!folder) return pd_out_of_memory();
+  name_list neighbours = {.wants_folders = true, .arena = unused->arena};
+  pd_status *status = list_names(folder, cancel, &neighbours);
+  if (pd_status_code(status) == PD_PERMISSION_DENIED) {  // The save is at a root, and so has no neighbours.
+    pd_status_release(status);
+    status = NULL;
+  }
+  for (size_t i = 0; i < neighbours.count && unused->count && !status; i++)
+    status = spare_parts_of_neighbour(parent, neighbours.names[i], cancel, unused);
+  pd_free(neighbours.names);
+  return status;
+}
+
 static pd_status *remove_part(const char *location, const char *name, pd_cancel *cancel) {
   char *path;
   PD_TRY(pd_save_path(location, "", name, &path));
@@ -301,6 +338,7 @@ static void remove_unused_parts(const char *location, const pd_save_manifest *ma
   name_list unused = {.arena = arena};
   pd_status *status = list_names(location, cancel, &unused);
   if (!status) status = pd_save_visit_extents(manifest, spare_part, &unused);
+  if (!status && unused.count) status = spare_parts_of_neighbours(location, cancel, &unused);
   for (size_t i = 0; i < unused.count && !status; i++)
     status = remove_part(location, unused.names[i], cancel);
   if (status)

@@ -30,7 +30,8 @@ PD_MUST_USE pd_status *pd_save_find_files(const char *location, const pd_save_ma
                                           pd_cancel *cancel);
 
 // Writes the manifest, which makes the save complete. Only then does it remove the folder's other parts:
-// those of the save that it replaces, and of any that were interrupted.
+// those of the save that it replaces, and of any that were interrupted. It leaves those that a save beside
+// this one builds on.
 PD_MUST_USE pd_status *pd_save_publish(const char *location, const pd_save_manifest *manifest,
                                        pd_cancel *cancel);
 

@@ -1,6 +1,7 @@
 // The steps of a restore on one daemon. Loading reads and checks everything, and changes nothing. The client
 // then swaps the drafts in with ordinary table calls.
 #include <inttypes.h>
+#include <math.h>
 
 #include "common/base/alloc.h"
 #include "common/base/log.h"
@@ -23,6 +24,22 @@ typedef struct pd_restoring {
 
 // ---- Loading ----
 
+// For a draft that has evicted rows. `max_bytes` is for each shard, so fewer shards have less room, which is
+// easily overlooked. With as much room as was saved, the table only evicts what it would have in training.
+static pd_status *check_room(const pd_stored_table *saved, const pd_embedding_config *config) {
+  int64_t saved_limit = saved->shards[0]->settings->max_bytes;
+  if (saved_limit <= 0) {
+    return pd_error(PD_FAILED_PRECONDITION,
+                    "its rows do not fit its max_bytes. It was saved without one, so lift the limit first");
+  }
+  double same_room = ceil((double)saved_limit * (double)saved->n_shards / (double)config->shard_count);
+  if ((double)config->max_bytes >= same_room) return NULL;
+  return pd_error(PD_FAILED_PRECONDITION,
+                  "its rows do not fit its max_bytes, which is for each shard. To give it the room that it "
+                  "had when it was saved, first make or configure it with a max_bytes of %.0f",
+                  same_room);
+}
+
 static pd_status *load_draft(pd_save_job *job, pd_save_reader *reader, const Paramd__V1__DraftToLoad *wanted,
                              pd_save_answer *answer) {
   const Paramd__V1__TableShard *draft = wanted->draft;
@@ -36,8 +53,9 @@ static pd_status *load_draft(pd_save_job *job, pd_save_reader *reader, const Par
   PD_TRY(pd_save_read_shard(reader, wanted->source, &key,
                             &(pd_embedding_identity){draft->id, draft->lease_ms}, &config, &shard));
   job->restoring->drafts[job->restoring->draft_count++] = shard;
-  answer->evicted_rows += pd_embedding_stats_of((pd_embedding *)shard).evictions;
-  return NULL;
+  int64_t evictions = pd_embedding_stats_of((pd_embedding *)shard).evictions;
+  answer->evicted_rows += evictions;
+  return evictions ? check_room(wanted->source, &config) : NULL;
 }
 
 // Its users rely on its type and its shape.
