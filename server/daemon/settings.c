@@ -39,6 +39,8 @@ const pd_setting pd_setting_table[] = {
     {"restore-from", "DIR,...", TEXT(restore_from),
      "start from other daemons' state, if --state-dir has none"},
     {"reshard", "I/N", TEXT(reshard), "with --restore-from: take shard I of N of their embedding tables"},
+    {"reshard-accept-loss", "", SWITCH(reshard_accept_loss),
+     "reshard even if that loses changes, rows or variables", .needs = "reshard"},
 
     HEADING("Replication"),
     {"etcd", "HOST:PORT,...", LIST(etcd), "join the replicated cluster whose map this etcd holds"},

@@ -21,6 +21,7 @@ typedef struct pd_settings {
   const char *tls_cert, *tls_key, *tls_client_ca, *tls_ca, *tls_server_name;
 
   const char *state_dir, *restore_from, *reshard;
+  bool reshard_accept_loss;
   int64_t snapshot_interval;
   int snapshot_keep;
   int wal;  // pd_wal_mode

@@ -120,6 +120,7 @@ pd_status *pd_loader_add(pd_loader *loader, const pd_manifest_entry *entry, pd_s
   if (earlier && earlier->kind != &pd_graph_source_kind) {
     pd_log(PD_LOG_WARNING, "'%s' in %s is left out: an earlier snapshot in the list has one of that name",
            earlier->key.name.data, loader->folder);
+    loader->has_left_out = true;
   }
   pd_resource_release(earlier);
   pd_resource_release(pd_store_add(store, resource));

@@ -15,6 +15,7 @@ typedef struct pd_loader {
   pd_bundle_reader checkpoint;
   pd_rows_reader rows;
   pd_loaded_values values;
+  bool has_left_out;  // an entry whose key was taken
 } pd_loader;
 
 // Reads the manifest and the index. Close it also after an error.

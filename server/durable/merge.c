@@ -45,17 +45,16 @@ pd_status *pd_check_old_shards(const pd_old_shard *shards, size_t count) {
 }
 
 // Each shard is the witness of the next.
-static void warn_of_lost_changes(const pd_old_shard *shards, size_t count, pd_bytes name) {
+pd_status *pd_check_no_lost_changes(const pd_old_shard *shards, size_t count) {
   const pd_old_shard *by_index[PD_MAX_SHARDS];
   for (size_t i = 0; i < count; i++) by_index[shards[i].header.config.shard] = &shards[i];
   for (const pd_old_shard *witness = shards; witness < shards + count; witness++) {
     const pd_old_shard *next = by_index[((size_t)witness->header.config.shard + 1) % count];
     if (pd_history_has_reached(&next->header.history, witness->header.history.witnessed)) continue;
-    pd_log(PD_LOG_WARNING,
-           "the embedding table '%.*s': its shard %" PRId64
-           " in %s lacks changes that %s knows it has had. Resharding accepts their loss",
-           PD_BYTES_ARGS(name), next->header.config.shard, next->folder, witness->folder);
+    return pd_error(PD_DATA_LOSS, "its shard %" PRId64 " in %s lacks changes that %s knows it has had",
+                    next->header.config.shard, next->folder, witness->folder);
   }
+  return NULL;
 }
 
 // A limit of 0 is none.
@@ -92,7 +91,6 @@ pd_embedding_header pd_merge_old_shards(const pd_old_shard *shards, size_t count
   merged.ledger.horizon = merged.history.position.count;
   merged.clocks.step_base = merged.clocks.step - merged.clocks.pushes;
 
-  warn_of_lost_changes(shards, count, name);
   if (lowest_step != merged.clocks.step) {
     pd_log(PD_LOG_WARNING,
            "the embedding table '%.*s': its shards are at steps from %" PRId64 " to %" PRId64

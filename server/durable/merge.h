@@ -18,7 +18,10 @@ typedef struct pd_old_shard {
 // FAILED_PRECONDITION unless these are all the shards of one table, each once, in any order.
 PD_MUST_USE pd_status *pd_check_old_shards(const pd_old_shard *shards, size_t count);
 
+// For shards that have been checked. DATA_LOSS if one has gone back in time.
+PD_MUST_USE pd_status *pd_check_no_lost_changes(const pd_old_shard *shards, size_t count);
+
 // For shards that have been checked. The header holds no memory. It logs a warning, which names the table as
-// `name`, if the shards disagree about their limits, or if one has gone back in time.
+// `name`, if the shards disagree about their limits or their steps.
 pd_embedding_header pd_merge_old_shards(const pd_old_shard *shards, size_t count, pd_bytes name, int shard,
                                         int shard_count);

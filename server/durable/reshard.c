@@ -22,6 +22,7 @@ typedef struct entry_plan {
   entry_fate fate;
   pd_embedding *new_shard;  // to merge into; the store holds it
   int64_t clock_shift;
+  bool had_more_shards;
 } entry_plan;
 
 typedef struct source_plan {
@@ -35,6 +36,7 @@ typedef struct reshard_job {
   source_plan *sources;
   size_t source_count;
   int shard, shard_count;
+  bool accepts_loss;
 
   // The table that is being planned. The arrays have room for a shard from each source.
   pd_old_shard *old_shards;
@@ -47,6 +49,20 @@ typedef struct reshard_job {
 static pd_status *name_table(pd_status *status, const pd_manifest_entry *entry) {
   return pd_status_prefix(status, "the embedding table '%.*s'",
                           PD_BYTES_ARGS(pd_bytes_of_field(entry->name)));
+}
+
+// Consumes `loss`, which may be NULL.
+static pd_status *refuse_or_accept(const reshard_job *job, pd_status *loss) {
+  if (!loss) return NULL;
+  pd_status *refusal = NULL;
+  if (job->accepts_loss) {
+    pd_log(PD_LOG_WARNING, "%s. That loss is accepted", pd_status_message(loss));
+  } else {
+    refusal = pd_error(PD_FAILED_PRECONDITION, "%s. To go on all the same, give --reshard-accept-loss",
+                       pd_status_message(loss));
+  }
+  pd_status_release(loss);
+  return refusal;
 }
 
 static size_t heir_of_source(const reshard_job *job, size_t source) {
@@ -98,6 +114,9 @@ static bool shares_keys(const reshard_job *job, const pd_embedding_config *old) 
 // Makes the new shard, without keys yet.
 static pd_status *plan_merge(reshard_job *job, const pd_manifest_entry *table) {
   PD_TRY(pd_check_entry_device(job->owner, table));
+  pd_status *loss = pd_check_no_lost_changes(job->old_shards, job->old_count);
+  // The caller names the table in an error, but not in a warning.
+  PD_TRY(refuse_or_accept(job, job->accepts_loss ? name_table(loss, table) : loss));
   pd_embedding_header header = pd_merge_old_shards(
       job->old_shards, job->old_count, pd_bytes_of_field(table->name), job->shard, job->shard_count);
   int64_t pushes = header.clocks.pushes;
@@ -112,7 +131,8 @@ static pd_status *plan_merge(reshard_job *job, const pd_manifest_entry *table) {
     const pd_embedding_header *old = &job->old_shards[i].header;
     *job->old_plans[i] = (entry_plan){.fate = shares_keys(job, &old->config) ? FATE_MERGED : FATE_PASSED_OVER,
                                       .new_shard = (pd_embedding *)stored,
-                                      .clock_shift = pushes - old->clocks.pushes};
+                                      .clock_shift = pushes - old->clocks.pushes,
+                                      .had_more_shards = old->config.shard_count > job->shard_count};
   }
   return NULL;
 }
@@ -173,19 +193,32 @@ static pd_status *plan_all(reshard_job *job) {
 
 // ---- Reading: one source at a time, since the indexes of many would not fit in memory together ----
 
-static pd_status *merge_keys(pd_loader *loader, const pd_manifest_entry *entry, const entry_plan *plan) {
+static pd_status *merge_keys(const reshard_job *job, pd_loader *loader, const pd_manifest_entry *entry,
+                             const entry_plan *plan) {
   int64_t evictions_before = pd_embedding_stats_of(plan->new_shard).evictions;
   PD_TRY(
       name_table(pd_embedding_table_read(&loader->rows, entry, plan->new_shard, plan->clock_shift), entry));
   pd_embedding_end_restoring(plan->new_shard, false);
   int64_t evictions = pd_embedding_stats_of(plan->new_shard).evictions - evictions_before;
-  if (evictions) {
-    pd_log(PD_LOG_WARNING,
-           "the embedding table '%.*s': %" PRId64
-           " rows are dropped while %s is read, to stay within max_bytes",
-           PD_BYTES_ARGS(pd_bytes_of_field(entry->name)), evictions, loader->folder);
-  }
+  if (!evictions) return NULL;
+  pd_status *loss = name_table(
+      pd_error(PD_DATA_LOSS,
+               "%" PRId64
+               " rows are dropped while %s is read, to stay within max_bytes, which is for each shard",
+               evictions, loader->folder),
+      entry);
+  if (plan->had_more_shards) return refuse_or_accept(job, loss);
+  // With more room than before, the table only evicts what it would have in training.
+  pd_log(PD_LOG_WARNING, "%s", pd_status_message(loss));
+  pd_status_release(loss);
   return NULL;
+}
+
+static pd_status *take_entry(const reshard_job *job, pd_loader *loader, const pd_manifest_entry *entry) {
+  PD_TRY(pd_loader_add(loader, entry, job->owner->store));
+  if (!loader->has_left_out || job->accepts_loss) return NULL;  // The loader has logged the warning.
+  return refuse_or_accept(job, pd_error(PD_DATA_LOSS, "two sources have '%.*s', and only one can be kept",
+                                        PD_BYTES_ARGS(pd_bytes_of_field(entry->name))));
 }
 
 static pd_status *read_entry(const reshard_job *job, size_t source_index, const pd_manifest_entry *entry) {
@@ -194,10 +227,10 @@ static pd_status *read_entry(const reshard_job *job, size_t source_index, const 
   entry_plan plan = {.fate = FATE_FOLLOWS_SOURCE};
   if (entry->kind_case == PD_ENTRY_KIND(EMBEDDING_TABLE))
     plan = source->plans[pd_table_index_place(&source->tables, entry)];
-  if (plan.fate == FATE_MERGED) return merge_keys(loader, entry, &plan);
+  if (plan.fate == FATE_MERGED) return merge_keys(job, loader, entry, &plan);
   bool is_heir = heir_of_source(job, source_index) == (size_t)job->shard;
   bool is_taken = plan.fate == FATE_TAKEN || (plan.fate == FATE_FOLLOWS_SOURCE && is_heir);
-  return is_taken ? pd_loader_add(loader, entry, job->owner->store) : NULL;
+  return is_taken ? take_entry(job, loader, entry) : NULL;
 }
 
 static pd_status *read_all(const reshard_job *job) {
@@ -210,13 +243,14 @@ static pd_status *read_all(const reshard_job *job) {
 }
 
 pd_status *pd_reshard(const pd_state_owner *owner, pd_loader *sources, size_t source_count, int shard,
-                      int shard_count) {
+                      int shard_count, bool accepts_loss) {
   reshard_job job = {.owner = owner,
                      .loaders = sources,
                      .sources = pd_calloc(source_count, sizeof(source_plan)),
                      .source_count = source_count,
                      .shard = shard,
                      .shard_count = shard_count,
+                     .accepts_loss = accepts_loss,
                      .old_shards = pd_calloc(source_count, sizeof(pd_old_shard)),
                      .old_plans = pd_calloc(source_count, sizeof(entry_plan *))};
   pd_status *status = job.sources && job.old_shards && job.old_plans ? plan_all(&job) : pd_out_of_memory();

@@ -13,5 +13,8 @@
 
 // The sources are open, and in the order in which the user has listed them. After an error the owner's store
 // may hold some of the state.
+//
+// Without `accepts_loss` it is FAILED_PRECONDITION if an old shard has lost changes, if fewer shards would
+// evict rows, or if two resources of one name would meet. With it, those are warnings.
 PD_MUST_USE pd_status *pd_reshard(const pd_state_owner *owner, pd_loader *sources, size_t source_count,
-                                  int shard, int shard_count);
+                                  int shard, int shard_count, bool accepts_loss);

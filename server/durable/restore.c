@@ -112,7 +112,8 @@ static pd_status *restore_all(restore_job *job) {
     PD_TRY(status);
   }
   if (!job->spec->shard_count) return NULL;
-  return pd_reshard(job->owner, job->loaders, job->count, job->spec->shard, job->spec->shard_count);
+  return pd_reshard(job->owner, job->loaders, job->count, job->spec->shard, job->spec->shard_count,
+                    job->spec->accepts_loss);
 }
 
 pd_status *pd_restore(const pd_state_owner *owner, const pd_restore_spec *spec) {

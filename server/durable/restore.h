@@ -8,6 +8,7 @@ typedef struct pd_restore_spec {
   const char *sources;     // with commas between them: state directories, or the folders of snapshots
   int shard, shard_count;  // this daemon's new place; with a count of 0, the one source is taken as it is
   const char *scratch_in;  // a directory for scratch files; NULL means the system's
+  bool accepts_loss;       // see reshard.h
 } pd_restore_spec;
 
 // Reads the settings --restore-from and --reshard, either of which may be NULL. The spec borrows from them.

@@ -261,6 +261,12 @@ def test_resharding_refuses_shards_of_different_tables(tmp_path, half_pushed):
         assert "the embedding table 'e'" in log and "shards of different tables" in log
 
 
+def refusal_to_merge(directories, tmp_path):
+    log = refusal("--state-dir", tmp_path / "0", "--restore-from", ",".join(map(str, directories)), "--reshard", "0/1")
+    assert "give --reshard-accept-loss" in log
+    return log
+
+
 def test_resharding_keeps_the_rows_of_shards_that_disagree_and_says_so(tmp_path):
     directories = [tmp_path / "first", tmp_path / "second"]
     with Durable(directories[0]) as first, Durable(directories[1], *NO_LOG) as second:
@@ -272,12 +278,13 @@ def test_resharding_keeps_the_rows_of_shards_that_disagree_and_says_so(tmp_path)
         for _ in range(10):
             add_one(first.client, ahead, keys_of(0, 2), seen_next=describe(second.client, "e"))
         second.kill()
-    with resharded(directories, tmp_path, 1) as (task,):
+    assert "the embedding table 'e': its shard 1 in" in refusal_to_merge(directories, tmp_path)
+    with resharded(directories, tmp_path, 1, "--reshard-accept-loss") as (task,):
         ages = {key: age for key, (age, _) in table_calls.ages_and_sightings(task.client, "e").items()}
         assert ages == dict.fromkeys(keys_of(0, 2).tolist(), 0) | dict.fromkeys(keys_of(1, 2).tolist(), 3)
         add_one(task.client, describe(task.client, "e"), [])
         assert sorted(task.table_rows("e")) == keys_of(0, 2).tolist() and task.table_stats("e")["step"] == 11
-        for warning in ("its shard 1 in", "lacks changes", "at steps from 4 to 10", "most lenient"):
+        for warning in ("'e': its shard 1 in", "lacks changes", "at steps from 4 to 10", "most lenient"):
             assert warning in task.log()
 
 
@@ -291,15 +298,26 @@ def test_a_table_on_some_of_the_sources_is_divided_rather_than_lose_a_shard(tmp_
         assert sorted(task.table_rows("e")) == keys_of(0, 2).tolist()
 
 
-def test_resharding_says_when_max_bytes_drops_rows(tmp_path):
+def test_fewer_shards_drop_rows_only_if_that_is_accepted(tmp_path):
     directories = [tmp_path / "first", tmp_path / "second"]
     for shard, directory in enumerate(directories):
         with Durable(directory) as task:
             add_one(
                 task.client, create(task.client, "e", 7, shard, 2, max_bytes=8192), KEYS[shard_of(KEYS, 2) == shard]
             )
-    with resharded(directories, tmp_path, 1) as (task,):
+    assert "to stay within max_bytes" in refusal_to_merge(directories, tmp_path)
+    with resharded(directories, tmp_path, 1, "--reshard-accept-loss") as (task,):
         assert "to stay within max_bytes" in task.log()
+
+
+def test_one_of_two_namesakes_is_dropped_only_if_that_is_accepted(tmp_path):
+    directories = [tmp_path / "first", tmp_path / "second"]
+    for table_id, directory in enumerate(directories, 7):
+        with Durable(directory) as task:
+            create(task.client, "e", table_id)
+    assert "two sources have 'e'" in refusal_to_merge(directories, tmp_path)
+    with resharded(directories, tmp_path, 1, "--reshard-accept-loss") as (task,):
+        assert describe(task.client, "e").id == 7 and "'e' in" in task.log()
 
 
 def test_a_lower_max_bytes_keeps_the_same_rows_across_a_restart(tmp_path):

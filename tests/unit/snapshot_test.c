@@ -153,8 +153,9 @@ static pd_status *load(const char *sources, int shard_count, int64_t successes, 
   ASSERT_OK(pd_store_new(&fresh.store));
   pd_saved saved = {0};
   pd_fail_allocation_after(successes);
-  pd_status *status = sources ? pd_restore(&fresh, &(pd_restore_spec){sources, 0, shard_count, NULL})
-                              : pd_recover(&fresh, &dir, NULL, &saved, &(pd_recovered_wal){0});
+  pd_status *status =
+      sources ? pd_restore(&fresh, &(pd_restore_spec){.sources = sources, .shard_count = shard_count})
+              : pd_recover(&fresh, &dir, NULL, &saved, &(pd_recovered_wal){0});
   *out_failed = pd_fail_allocation_after(-1);
   if (!status && successes >= 0) check_store(fresh.store, shard_count);
   pd_saved_clear(&saved);

@@ -29,6 +29,7 @@ static pd_status *load(pd_daemon *daemon) {
       .wal_limit = PD_MIN(settings->wal_limit, SIZE_MAX / 2),
       .stopping = &daemon->stopping};
   PD_TRY(pd_restore_spec_parse(settings->restore_from, settings->reshard, &options.restore));
+  options.restore.accepts_loss = settings->reshard_accept_loss;
   if (options.state_dir) return pd_snapshots_open(&options, &daemon->snapshots);
   return options.restore.sources ? pd_restore(&options.owner, &options.restore) : NULL;
 }

@@ -227,8 +227,8 @@ def crash_rounds(directory, rounds, seed=0):
 
 
 @contextlib.contextmanager
-def resharded(sources, directory, count):
+def resharded(sources, directory, count, *more_flags):
     """Gives `count` daemons that have taken over from these state directories. Their own are in `directory`."""
-    flags = ["--restore-from", ",".join(map(str, sources)), "--reshard"]
+    flags = [*more_flags, "--restore-from", ",".join(map(str, sources)), "--reshard"]
     with contextlib.ExitStack() as stack:
         yield [stack.enter_context(Durable(directory / str(i), *flags, f"{i}/{count}")) for i in range(count)]
