@@ -275,6 +275,14 @@ def test_beyond_loopback_files_need_the_flag(top):
         save(Worker(task.address.replace("0.0.0.0", "127.0.0.1")), top / "root/far", ["v"], [VALUE])
 
 
+@pytest.mark.parametrize("flag", ["--local-users=all", "--allow=uid:4242,default", "--allow=127.0.0.1"])
+def test_serving_other_users_files_need_the_flag(top, flag):
+    with Daemon.alone(flag) as task:
+        assert "has no --file-root" in task.log()
+        with fails_with(DENIED, "other users", "--file-root"):
+            read_vocabulary(Worker(task.address), top / "root2/words")
+
+
 def test_every_port_honours_a_loopback_address():
     with Daemon("--listen", "127.0.0.2:0") as task:
         process = Path(f"/proc/{task.process.pid}")

@@ -121,6 +121,16 @@ static void warn_if_exposed(const char *flag, const char *path) {
     pd_log(PD_LOG_WARNING, "%s %s is inside --file-root, so clients can read and replace it", flag, path);
 }
 
+// Whoever is neither the daemon's user nor root must not get at that user's files. Returns NULL if no such
+// caller can be served. A local user can call from any address of the machine, so any --allow may let one in.
+static const char *reason_to_distrust_callers(const pd_daemon *daemon) {
+  const pd_settings *settings = &daemon->settings;
+  if (!pd_address_is_loopback(&daemon->identity.listen)) return "listens beyond loopback";
+  if (settings->allow || settings->local_users == PD_LOCAL_USERS_ALL || settings->tls_client_ca)
+    return "may serve other users of its machine";
+  return NULL;
+}
+
 static pd_status *start(pd_daemon *daemon) {
   const pd_settings *settings = &daemon->settings;
   PD_TRY(load(settings, &daemon->access));
@@ -132,14 +142,16 @@ static pd_status *start(pd_daemon *daemon) {
   warn_if_exposed("--tls-key", settings->tls_key);
   warn_if_exposed("--state-dir", settings->state_dir);
   warn_if_exposed("--config", settings->config);
+  const char *reason = reason_to_distrust_callers(daemon);
   if (!settings->file_root && settings->s3_root) {
     // A client could otherwise read the credentials' file as a vocabulary.
     pd_file_root_refuse_all("has credentials for S3 to protect");
-  } else if (!settings->file_root && !pd_address_is_loopback(&daemon->identity.listen)) {
-    pd_file_root_refuse_all("listens beyond loopback");
+  } else if (!settings->file_root && reason) {
+    pd_file_root_refuse_all(reason);
     pd_log(PD_LOG_WARNING,
-           "this daemon listens beyond loopback and has no --file-root, so it will refuse to save or restore "
-           "checkpoints, read vocabularies and write profiles");
+           "this daemon %s and has no --file-root, so it will refuse to use saves and checkpoints, read "
+           "vocabularies and write profiles",
+           reason);
   }
   return start_gate(daemon);
 }
