@@ -81,6 +81,7 @@ void pd_tf_register(const pd_tf_op *op, void *(*create)(TF_OpKernelConstruction 
     // No kernel reads it. `run_op` in paramd/tensorflow/_ops.py says what it is for.
     TF_OpDefinitionBuilderAddAttr(builder, "attrs_hash: int = 0");
   }
+  if (op->may_be_unavailable && pd_tf_set_is_communication) pd_tf_set_is_communication(builder);
   // A shape function in C can read no attr but a type, so the Python functions set the outputs' shapes.
   TF_OpDefinitionBuilderSetShapeInferenceFunction(builder, TF_ShapeInferenceContextSetUnknownShape);
 

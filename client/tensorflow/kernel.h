@@ -24,6 +24,10 @@ typedef struct pd_tf_op {
   const char *name;
   const char *const *inputs, *const *outputs, *const *attrs;  // in TensorFlow's syntax; each ends with NULL
   bool is_stateful;
+  // In a graph, TensorFlow turns any other op's UNAVAILABLE into INTERNAL. That suits the ops on tables,
+  // which have waited out an outage already: ClusterCoordinator would blame the worker, and repeat the step
+  // for ever.
+  bool may_be_unavailable;
   size_t kernel_size;  // of the zeroed memory that the three functions get as `kernel`
   bool (*create)(void *kernel, TF_OpKernelConstruction *construction, TF_Status *status);  // optional
   bool (*compute)(void *kernel, TF_OpKernelContext *context, TF_Status *status);

@@ -154,6 +154,7 @@ static const pd_tf_op star_op = {
                  "graph_fetches: list(string) = []", "graph_targets: list(string) = []",
                  "clear_devices: int = 0", "collective_key: int = 0"),
     .is_stateful = true,
+    .may_be_unavailable = true,
     .kernel_size = sizeof(star_kernel),
     .create = create,
     .compute = compute,

@@ -52,6 +52,11 @@ TF_KernelBuilder *TF_NewKernelBuilder(const char *op_name, const char *device,
                                       void (*compute)(void *, TF_OpKernelContext *), void (*destroy)(void *));
 void TF_RegisterKernelBuilder(const char *kernel_name, TF_KernelBuilder *builder, TF_Status *status);
 
+// The one function from beyond the C interface: the method OpDefBuilder::SetIsDistributedCommunication, on
+// the object that a TF_OpDefinitionBuilder is. It is NULL in a TensorFlow that lacks it.
+__attribute__((weak)) void *pd_tf_set_is_communication(TF_OpDefinitionBuilder *builder) __asm__(
+    "_ZN10tensorflow12OpDefBuilder29SetIsDistributedCommunicationEv");
+
 // ---- Making a kernel ----
 
 void TF_OpKernelConstruction_Failure(TF_OpKernelConstruction *construction, TF_Status *status);

@@ -1,8 +1,11 @@
 """SavedModels that look rows up on the daemons or on followers, or that have them inside."""
 
 import json
+import re
+import runpy
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -11,7 +14,7 @@ from tensorflow.core.protobuf import saved_model_pb2
 
 import paramd
 import paramd.tensorflow as ptf
-from harness.tasks import environment, free_addresses
+from harness.tasks import ROOT, environment, free_addresses
 from paramd.tensorflow import _plain_hash
 from paramd.tensorflow._plain_table import PlainTable
 
@@ -134,6 +137,18 @@ def test_rows_on_followers(model, daemons, start_daemon, tmp_path, monkeypatch):
         np.testing.assert_array_equal(scores(whole), expected)
         whole(tf.constant([99], tf.int64), tf.constant([["a", "b"]]))
         assert tables[0].stats().rows == 4
+
+
+def test_the_examples_of_the_manual(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tensorflow-serving.md").read_text(), re.DOTALL)
+    Path("examples.py").write_text("".join(blocks))  # AutoGraph reads a function's source.
+    names = runpy.run_path("examples.py")
+    with names["daemon"], names["follower"]:
+        expected = names["model"](names["words"])
+        np.testing.assert_allclose(names["scores"], expected, atol=1e-7)
+        np.testing.assert_array_equal(names["live_scores"], expected)
+        assert names["squares"].numpy().tolist() == [1, 4, 9]
 
 
 def test_loading_a_saved_model_leaves_the_tables_alone_but_its_files_have_the_rows(model, tmp_path):

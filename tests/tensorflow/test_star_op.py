@@ -1,5 +1,6 @@
 """StarRunGraph as an op of TensorFlow."""
 
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,8 +8,8 @@ import pytest
 import tensorflow as tf
 
 import paramd
-from harness.tasks import free_addresses, wait_for
-from paramd.tensorflow import star_run_graph
+from harness.tasks import ROOT, free_addresses, wait_for
+from paramd.tensorflow import lookup, star_run_graph
 from paramd.tensorflow._ops import library
 
 v1 = tf.compat.v1
@@ -132,6 +133,30 @@ def test_the_raw_op_takes_the_attrs_of_the_daemons_op(client):
         library.star_run_graph([3.0, 1.0], **attrs | {"fetch_names": ["sum"]})
 
 
+def test_a_daemon_refuses_the_node_rather_than_ignore_its_settings(client):
+    subgraph = client.open(register_arithmetic(client).handle)
+    with tf.Graph().as_default() as graph:
+        total = star_run_graph(subgraph, FEEDS, FETCHES)["sum"]
+    with pytest.raises(paramd.InvalidArgument, match="no attr"):
+        client.register(graph.as_graph_def().SerializeToString(), fetches=total.name)
+
+
+def test_tls_files_are_found_from_another_folder(start_daemon, tmp_path, monkeypatch):
+    subprocess.run([ROOT / "deploy/install-packages", "tls-tests"], check=True)
+    monkeypatch.chdir(tmp_path)
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2 -config /dev/null"
+    command += " -subj /CN=ps -keyout ps.key -out ps.crt -addext subjectAltName=DNS:ps.test"
+    subprocess.run(command.split(), check=True, capture_output=True)
+    with start_daemon("--tls-cert", "ps.crt", "--tls-key", "ps.key", "--tls-ca", "ps.crt") as daemon:
+        client = paramd.Client(daemon.address, tls=paramd.TLS("ps.crt", "ps.crt", "ps.key", "ps.test"))
+        subgraph, table = register_arithmetic(client), paramd.EmbeddingTable(client, "items", 2)
+        both = tf.function(lambda: (star_run_graph(subgraph, FEEDS, FETCHES), lookup([table], [1], True)))
+        concrete = both.get_concrete_function()
+        monkeypatch.chdir("/")
+        fetches, (row,) = concrete()
+        assert as_lists(fetches) == EXPECTED and row.numpy().tolist() == table.pull(1).tolist()
+
+
 def test_a_fetch_on_a_branch_that_was_not_taken(client):
     graph = paramd.Graph()
     graph.op("Switch", graph.constant(1, np.float32), graph.placeholder("flag", bool), name="switch", T=np.float32)
@@ -177,6 +202,10 @@ def test_a_death_and_a_restart(start_daemon):
         wait_for(lambda: outcome(registered) == outcome(opened) == EXPECTED, "the first runs")
         daemon.kill()
     assert outcome(registered) is outcome(opened) is tf.errors.UnavailableError
+    with pytest.raises(tf.errors.UnavailableError, match=address):
+        tf.function(lambda: star_run_graph(opened, FEEDS, FETCHES))()
+    with tf.Graph().as_default(), v1.Session() as session, pytest.raises(tf.errors.UnavailableError, match=address):
+        session.run(star_run_graph(registered, FEEDS, FETCHES))
 
     with start_daemon(address=address):
         wait_for(lambda: outcome(opened) is tf.errors.NotFoundError, "the handle to be unknown")

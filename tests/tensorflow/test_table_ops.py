@@ -206,7 +206,7 @@ def test_an_outage_is_an_error_and_the_op_goes_on_after_it(start_daemon, tmp_pat
     def succeeds():
         try:
             return (lookup().numpy() == rows).all()
-        except (tf.errors.DeadlineExceededError, tf.errors.UnavailableError) as error:
+        except (tf.errors.DeadlineExceededError, tf.errors.InternalError) as error:
             assert address in error.message
             return False
 
