@@ -43,6 +43,7 @@ class EmbeddingTable:
     read_only: bool
     _learning_rate: float | None
     _is_rate_set = False  # whether the program has assigned it; paramd.torch then lets no scheduler scale it
+    _rate_guard: Callable[[], None] | None = None  # It raises if the rate may not be assigned; see paramd.tensorflow.
     _wire_dtype = "float32"
 
     # ---- Opening ----
@@ -186,6 +187,8 @@ class EmbeddingTable:
 
     @learning_rate.setter
     def learning_rate(self, rate: float | None) -> None:
+        if self._rate_guard is not None:
+            self._rate_guard()
         self._learning_rate, self._is_rate_set = rate, True
 
     @property
