@@ -65,6 +65,10 @@ bench-serving-auc: all ## compare the AUC of followers of each dtype on UCI Adul
 bench-strategy: all ## compare CPU per ParameterServerStrategy step with a stock TensorFlow ps
 	$(BENCH) tests/bench/strategy.py $(ARGS)
 
+.PHONY: bench-keras
+bench-keras: all ## compare the CPU of all tasks for a Keras step with 26 tables: stock, paramd as the ps, and paramd's layers
+	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B tests/bench/keras_step.py $(ARGS)
+
 bench-transfer: all ## compare latency and throughput with a stock task, from 4 bytes to 100 MB
 	$(BENCH) tests/bench/transfer.py
 
