@@ -189,6 +189,28 @@ def test_a_read_only_table_is_left_alone(new_table, daemons, tmp_path):
     assert table.stats().step == 4
 
 
+def test_an_evaluator_cannot_roll_training_back(new_table, tmp_path, monkeypatch):
+    table = train(new_table(4), 0)
+    saved, path = table.contents(), checkpoint_of(items=table).write(tmp_path / "model")
+    later = train(table, 1).contents()
+    monkeypatch.setenv("TF_CONFIG", json.dumps({"task": {"type": "evaluator", "index": 0}}))
+    with pytest.raises(paramd.FailedPrecondition, match="evaluator"):
+        checkpoint_of(items=table).read(path)
+    assert_same(table.contents(), later)
+    own = new_table(4)
+    checkpoint_of(items=own).read(path)
+    assert_same(own.contents(), saved)
+
+
+def test_a_restore_gives_way_to_training(new_table, tmp_path, monkeypatch):
+    table = new_table(4)
+    path = checkpoint_of(items=table).write(tmp_path / "model")
+    monkeypatch.setattr(_contents, "_import_contents", lambda *_: train(table, 0, steps=1))
+    with pytest.raises(paramd.FailedPrecondition, match="being trained"):
+        checkpoint_of(items=table).read(path)
+    assert table.stats().step == 1
+
+
 def test_a_session_is_refused(new_table, tmp_path):
     path = checkpoint_of(items=new_table(4)).write(tmp_path / "model")
     with tf.Graph().as_default(), pytest.raises(paramd.Unimplemented, match="eager"):

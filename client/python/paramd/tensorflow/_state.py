@@ -15,7 +15,7 @@ import tensorflow as tf
 from tensorflow.python.saved_model import registration, save_context
 
 from paramd._embedding import EmbeddingTable
-from paramd._errors import InvalidArgument, Unimplemented
+from paramd._errors import FailedPrecondition, InvalidArgument, Unimplemented
 from paramd._saves import Location, inspect_save, save
 from paramd.tensorflow import _stored_rows
 from paramd.tensorflow._stored_rows import Header
@@ -111,7 +111,7 @@ def _write(states: Mapping[str, TableState], prefix: str, request: _SaveRequest 
         clone, state._clone = state._clone, None
         with clone or contextlib.nullcontext(state.table) as source:
             if state.table.id not in headers:
-                headers[state.table.id] = writer.add_pages(object_name, source)
+                headers[state.table.id] = writer.add_pages(object_name, state.table, source)
         writer.add_header(object_name, headers[state.table.id])
     writer.finish()
 
@@ -128,6 +128,10 @@ def _save(trackables: Mapping[str, TableState], file_prefix: tf.Tensor) -> list[
 # ---- Restoring ----
 
 
+def _is_evaluator() -> bool:
+    return bool(tf.distribute.cluster_resolver.TFConfigClusterResolver().task_type == "evaluator")
+
+
 def _replace_tables(states: Mapping[str, TableState], prefix: str) -> None:
     """No table changes unless all fit."""
     reader = tf.train.load_checkpoint(prefix)
@@ -135,6 +139,11 @@ def _replace_tables(states: Mapping[str, TableState], prefix: str) -> None:
     for object_name, state in states.items():
         table = state.table
         header = _stored_rows.read_header(reader, object_name, table)
+        if header.get("id") == table.id and _is_evaluator():
+            raise FailedPrecondition(
+                f"an evaluator's restore would roll the table {table.name!r} back for the job that trains it. "
+                + _stored_rows.ADVICE
+            )
         if plan.setdefault(table.id, (table, header))[1] != header:
             raise InvalidArgument(f"the checkpoint has several tables where the program has only {table.name!r}")
     for table, header in plan.values():

@@ -3,6 +3,7 @@
 Each TableState has the entry OBJECT/.ATTRIBUTES/paramd_table, its header, which is JSON. In version 1 that has:
 
     version, dim, optimizer   The last is the kind, such as "adagrad".
+    id                        Of the table that was saved. It is optional.
     save                      The `location` and `id` of a save of paramd's own, and the `table` in it. Or else:
     pages, page_count         Page N is the entries PAGES/N/NAME, for each NAME in _ARRAYS.
     step, seed, initializer, initializer_options
@@ -20,12 +21,14 @@ import tensorflow as tf
 
 from paramd._contents import Contents
 from paramd._embedding import EmbeddingTable
-from paramd._errors import DataLoss, InvalidArgument, Unimplemented
+from paramd._errors import DataLoss, FailedPrecondition, InvalidArgument, Unimplemented
 from paramd._rules import Normal, Uniform
 from paramd._save_info import SaveInfo
 from paramd._saves import restore
 
 Header = dict[str, Any]
+
+ADVICE = "To evaluate, restore into a table of another name, or open this one read-only for its latest rows."
 
 _VERSION = 1
 _ARRAYS = ("keys", "values", "state", "ages", "candidate_keys", "candidate_ages", "sightings")
@@ -41,7 +44,8 @@ def _header_key(object_name: str) -> str:
 
 
 def _header_of(table: EmbeddingTable, **fields: Any) -> Header:
-    return {"version": _VERSION, "dim": table.dim, "optimizer": table.settings.optimizer.kind, **fields}
+    kind = table.settings.optimizer.kind
+    return {"version": _VERSION, "dim": table.dim, "optimizer": kind, "id": table.id, **fields}
 
 
 def header_of_save(table: EmbeddingTable, save: SaveInfo) -> Header:
@@ -60,9 +64,10 @@ class Writer:
         self._held: dict[str, tf.Tensor] = {}
         self._held_bytes = 0
 
-    def add_pages(self, object_name: str, table: EmbeddingTable) -> Header:
+    def add_pages(self, object_name: str, table: EmbeddingTable, source: EmbeddingTable) -> Header:
+        """`source` is the table, or a clone of it."""
         pages = f"{object_name}/.ATTRIBUTES/paramd_pages"
-        for number, page in enumerate(table.content_pages()):
+        for number, page in enumerate(source.content_pages()):
             for name in _ARRAYS:
                 self._add(f"{pages}/{number}/{name}", np.asarray(getattr(page, name)))
         settings = page.settings  # There is at least one page.
@@ -149,9 +154,12 @@ def read_header(reader: Any, object_name: str, table: EmbeddingTable) -> Header:
 def _pages(read: Callable[[str], Any], header: Header, table: EmbeddingTable) -> Iterator[Contents]:
     initializer = _INITIALIZERS[header["initializer"]](**header["initializer_options"])
     settings = dataclasses.replace(table.settings, initializer=initializer, seed=header["seed"])
+    step_before = table.stats().step
     for number in range(header["page_count"]):
         arrays = {name: read(f"{header['pages']}/{number}/{name}") for name in _ARRAYS}
         yield Contents(**arrays, step=header["step"], settings=settings)
+    if table.stats().step != step_before:
+        raise FailedPrecondition(f"the table {table.name!r} is being trained, and a restore would undo that. {ADVICE}")
 
 
 def replace_table(reader: Any, header: Header, table: EmbeddingTable) -> None:
