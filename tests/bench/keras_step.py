@@ -1,4 +1,4 @@
-"""What a Keras step with 26 embedding tables costs all tasks of a ParameterServerStrategy job, three ways in one run.
+"""What a Keras step with 26 embedding tables costs all tasks of a ParameterServerStrategy job, four ways in one run.
 
     make bench-keras ARGS="[--seconds S] [--rounds N] [--optimizer NAME]"
 
@@ -8,8 +8,9 @@ batch has 256 examples, with Zipf ids. One coordinator and one worker train a co
     stock      keras.layers.Embedding, with all variables on a stock ps
     paramd ps  the same, with all variables on paramd
     layers     paramd.tensorflow.EmbeddingCollection, with the tables and the dense variables on paramd
+    no tables  the dense layers alone, on paramd: what is left however cheap the embeddings are
 
-Each step is scheduled by itself, with the function that `fit` uses. An idle ps's CPU is counted in no way.
+Each step is the model's `train_step`, scheduled by itself. A way counts the CPU of the one ps that it uses.
 """
 
 import argparse
@@ -54,6 +55,10 @@ def local_embeddings(ids, _):
     return [keras.layers.Embedding(ROWS, WIDTH)(column) for column in ids.values()]
 
 
+def no_embeddings(ids, _):
+    return [tf.tile(tf.cast(tf.stack(list(ids.values()), 1), tf.float32) / ROWS, [1, WIDTH])]
+
+
 def layers_on(daemon):
     def embed(ids, optimizer):
         rule = paramd.tensorflow.rule_like(optimizer)
@@ -85,8 +90,7 @@ def make_step(strategy, task, embed, optimizer_class):
         model.compile(optimizer, keras.losses.BinaryCrossentropy(from_logits=True))
         step = tf.function(lambda iterator: strategy.run(model.train_step, [next(iterator)]))
         step.get_concrete_function(iter(make_batches()))
-    slots = optimizer.variables()
-    assert all(f"/task:{task}/" in variable.device for variable in [*model.variables, *slots])
+    assert all(f"/task:{task}/" in variable.device for variable in [*model.variables, *optimizer.variables()])
     return step
 
 
@@ -110,6 +114,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=2)
     parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
+    tf.get_logger().setLevel("ERROR")  # The strategy warns of each step that is traced before it is scheduled.
     *ps_addresses, worker_address, chief = free_addresses(4)
     cluster = {"ps": ps_addresses, "worker": [worker_address]}
     with contextlib.ExitStack() as stack:
@@ -137,6 +142,7 @@ def main():
             "stock": contender(0, local_embeddings),
             "paramd ps": contender(1, local_embeddings),
             "layers": contender(1, layers_on(ps_addresses[1])),
+            "no tables": contender(1, no_embeddings),
         }
         rounds = np.array([[take() for take in ways.values()] for _ in range(args.rounds)])
         totals = rounds[..., :3].sum(axis=-1)

@@ -22,8 +22,10 @@ def is_parameter_server(strategy: Any) -> bool:
 def _slices(keys: tf.Tensor, dim: int, gradient: Any) -> tf.IndexedSlices | None:
     if gradient is None:
         return None
-    values = tf.reshape(gradient, [-1, dim])
-    return tf.IndexedSlices(values, tf.reshape(keys, [-1]), tf.constant([UNKNOWN_ROW_COUNT, dim]))
+    gradient = tf.convert_to_tensor(gradient)  # A gather from the rows gives IndexedSlices of them.
+    if keys.shape.rank != 1:
+        keys, gradient = tf.reshape(keys, [-1]), tf.reshape(gradient, [-1, dim])
+    return tf.IndexedSlices(gradient, keys, tf.constant([UNKNOWN_ROW_COUNT, dim]))
 
 
 def _tape_gradient(keys: Sequence[tf.Tensor], dims: Sequence[int], *gradients: Any) -> list[Any]:
