@@ -30,12 +30,18 @@ LAYERS := client/python client/tensorflow $(PROGRAM_LAYERS) $(SERVER_LAYERS) $(S
 
 # ---- Flags ----
 
-# opt, asan (with UBSan), tsan or fuzz. Each has a build folder of its own.
+# opt, portable, asan (with UBSan), tsan or fuzz. Each has a build folder of its own.
 MODE ?= opt
 BUILD := build$(if $(filter opt,$(MODE)),,/$(MODE))
 VERSION := $(shell sed -n 's/.*PD_VERSION "\(.*\)"/\1/p' common/base/version.h)
+GENERATED := build/generated
+PACKAGES_INSTALLED := build/packages.stamp
+ifeq ($(MODE),portable)
+include deploy/portable/toolchain.mk
+endif
 
 MODE_FLAGS_opt := -O2 -g
+MODE_FLAGS_portable := -O2
 MODE_FLAGS_asan := -O1 -g1 -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer
 MODE_FLAGS_tsan := -O1 -g1 -fsanitize=thread
 MODE_FLAGS_fuzz := $(MODE_FLAGS_asan) -fsanitize=fuzzer-no-link
@@ -43,33 +49,38 @@ ifeq ($(MODE),fuzz)
 CC := clang
 CXX := clang++
 else
-LINKER := -fuse-ld=gold
+# gold is quicker than the default linker, but newer systems lack it.
+LINKER ?= $(if $(shell command -v ld.gold),-fuse-ld=gold)
 endif
 # For the files with hot loops, as their FILE_FLAGS.
-VECTORISE := $(if $(filter opt,$(MODE)),-O3)
+VECTORISE := $(if $(filter opt portable,$(MODE)),-O3)
 # Integer tensors wrap, and no kernel reads errno or the floating-point flags.
-LANGUAGE := -std=c11 -D_GNU_SOURCE -fwrapv -fno-math-errno -fno-trapping-math -I. -isystem build/generated
-WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Werror
+LANGUAGE := -std=c11 -D_GNU_SOURCE -fwrapv -fno-math-errno -fno-trapping-math -I. -isystem $(GENERATED)
+WERROR ?= -Werror
+WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(WERROR)
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(MODE_FLAGS_$(MODE)) $(FILE_FLAGS) -pthread -fPIC -fvisibility=hidden -MD -MP $(CFLAGS)
 # C++ is only for calling a library that has no C interface.
 CXX_LANGUAGE := -std=c++17 -I.
-CXX_WARNINGS := -Wall -Wextra -Wshadow -Wmissing-declarations -Werror
+CXX_WARNINGS := -Wall -Wextra -Wshadow -Wmissing-declarations $(WERROR)
 COMPILE_CXX = $(CXX) $(CXX_LANGUAGE) $(CXX_WARNINGS) $(MODE_FLAGS_$(MODE)) -pthread -fPIC -fvisibility=hidden -MD -MP $(CXXFLAGS)
 LINK = $(CC) $(MODE_FLAGS_$(MODE)) -pthread $(LINKER) -Wl,--as-needed $(LDFLAGS)
 
 GRPC := -lgrpc -lgpr
+# What common/rpc/library.cc calls. Only a gRPC that logs through Abseil lists the libraries of that log.
+ABSEIL ?= $(filter -labsl_synchronization -labsl_log_%,$(sort $(shell pkg-config --static --libs gpr))) -l:libstdc++.so.6
 # Static, so that neither libparamd nor the Python package needs it at run time.
-UTF8PROC = $(shell $(CC) -print-file-name=libutf8proc.a)
-# It comes after gRPC, so that a program with a static gRPC uses the RE2 in that.
-RE2 := -lre2 -l:libstdc++.so.6
-# What every program links with. One that needs more sets MORE_LIBRARIES.
-LIBRARIES = $(GRPC) $(RE2) -lprotobuf-c -levent_core -levent_pthreads -ljansson -lxxhash $(UTF8PROC) -lssl -lcrypto -lm
+UTF8PROC ?= $(shell $(CC) -print-file-name=libutf8proc.a)
+# What every program links with. One that needs more sets MORE_LIBRARIES. RE2 comes after gRPC, so that a program with
+# a static gRPC uses the RE2 in that.
+LIBRARIES = $(GRPC) -lre2 $(ABSEIL) -lprotobuf-c -levent_core -levent_pthreads -ljansson -lxxhash $(UTF8PROC) -lssl -lcrypto \
+	-lm -ldl
 
 # ---- From folders to files ----
 
 PROTOS := $(shell find proto -name '*.proto')
-PROTO_SOURCES := $(PROTOS:proto/%.proto=build/generated/%.pb-c.c)
-SOURCES_FOR_OTHER_PROCESSORS := $(if $(filter x86_64%,$(shell $(CC) -dumpmachine)),,server/kernels/framework/simd/avx2.c)
+PROTO_SOURCES := $(PROTOS:proto/%.proto=$(GENERATED)/%.pb-c.c)
+# The compiler cannot be asked, since make may have yet to install it.
+SOURCES_FOR_OTHER_PROCESSORS := $(if $(filter x86_64,$(shell uname -m)),,server/kernels/framework/simd/avx2.c)
 
 sources_in = $(filter-out $(SOURCES_FOR_OTHER_PROCESSORS),$(sort $(shell find $(1) -name '*.c' -o -name '*.cc')))
 objects_of = $(patsubst %,$(BUILD)/obj/%.o,$(basename $(1)))
@@ -86,16 +97,16 @@ build/packages.stamp: deploy/install-packages deploy/packages.txt
 	@deploy/install-packages build
 	@mkdir -p $(@D) && touch $@
 
-build/generated/%.pb-c.c: proto/%.proto | build/packages.stamp
-	@mkdir -p build/generated
-	@protoc-c -Iproto --c_out=build/generated $<
+$(GENERATED)/%.pb-c.c: proto/%.proto | $(PACKAGES_INSTALLED)
+	@mkdir -p $(GENERATED)
+	@protoc-c -Iproto --c_out=$(GENERATED) $<
 
 $(BUILD)/obj/%.o: %.c | $(PROTO_SOURCES)
 	@mkdir -p $(@D)
 	@echo "  CC   $<"
 	@$(COMPILE) -c $< -o $@
 
-$(BUILD)/obj/%.o: %.cc | build/packages.stamp
+$(BUILD)/obj/%.o: %.cc | $(PACKAGES_INSTALLED)
 	@mkdir -p $(@D)
 	@echo "  CXX  $<"
 	@$(COMPILE_CXX) -c $< -o $@
@@ -113,6 +124,6 @@ $(BUILD)/bin/%:
 	@echo "  LINK $@"
 	@$(LINK) $(filter %.o,$^) $(filter %.a,$^) $(MORE_LIBRARIES) $(LIBRARIES) -o $@
 
-include server/server.mk client/client.mk deploy/install.mk
+include server/server.mk client/client.mk deploy/install.mk deploy/portable/portable.mk
 include tests/tests.mk tests/simulation/simulation.mk tests/lint.mk tests/tsan/tsan.mk tests/fuzz/fuzz.mk tests/bench/bench.mk
 -include $(shell find $(BUILD)/obj -name '*.d' 2>/dev/null)

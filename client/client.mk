@@ -3,7 +3,8 @@
 # ---- libparamd, laid out in the build folder as it would be under a prefix ----
 
 LIB_OBJECTS := $(call objects_of,$(call sources_in,client/lib))
-LIB_DEPENDENCIES := -lprotobuf-c -levent_core -levent_pthreads -lxxhash -lssl -lcrypto -lm -pthread
+LIB_DEPENDENCIES = $(ABSEIL) $(filter -l%,$(UTF8PROC)) -lprotobuf-c -levent_core -levent_pthreads -lxxhash -lssl -lcrypto -lm -pthread
+OBJCOPY ?= objcopy
 LIBRARY_FILES := $(addprefix $(BUILD)/,lib/libparamd.so lib/libparamd.a lib/pkgconfig/paramd.pc include/paramd.h)
 
 all: $(LIBRARY_FILES)
@@ -11,8 +12,8 @@ all: $(LIBRARY_FILES)
 # One object with what the library needs of common/. Only the names in paramd.h stay global, so that none of the
 # rest can clash with a program's own.
 $(BUILD)/obj/libparamd.o: $(LIB_OBJECTS) $(call archives_of,common)
-	@$(LD) -r $^ $(UTF8PROC) -o $@
-	@objcopy --localize-hidden --wildcard --localize-symbol='utf8proc_*' $@
+	@$(LD) -r --force-group-allocation $^ $(filter %.a,$(UTF8PROC)) -o $@
+	@$(OBJCOPY) --localize-hidden --wildcard --localize-symbol='utf8proc_*' $@
 
 $(BUILD)/lib/libparamd.a: $(BUILD)/obj/libparamd.o
 	@mkdir -p $(@D) && rm -f $@ && $(AR) rcs $@ $<
@@ -21,8 +22,8 @@ $(BUILD)/lib/libparamd.a: $(BUILD)/obj/libparamd.o
 # their C++ singletons whatever flags they are opened with, and TensorFlow and grpcio each bring a build of their own.
 # Abseil and RE2 stay shared, since Debian's archives of them are not position-independent.
 SHARED_BESIDE_GRPC := -lre2 -labsl_%
-HIDDEN_GRPC = -Wl,--exclude-libs,ALL,-Bstatic,--start-group $(filter-out $(SHARED_BESIDE_GRPC),$(GRPC_AND_WHAT_IT_NEEDS)) \
-	-Wl,--end-group,-Bdynamic $(filter $(SHARED_BESIDE_GRPC),$(GRPC_AND_WHAT_IT_NEEDS)) -lcares -lz -l:libstdc++.so.6
+HIDDEN_GRPC ?= -Wl,--exclude-libs,ALL,-Bstatic,--start-group $(filter-out $(SHARED_BESIDE_GRPC),$(GRPC_AND_WHAT_IT_NEEDS)) \
+	-Wl,--end-group,-Bdynamic $(filter $(SHARED_BESIDE_GRPC),$(GRPC_AND_WHAT_IT_NEEDS)) -lcares -lz
 
 # It is never unloaded, since threads that have used it run one of its destructors when they exit.
 $(BUILD)/lib/libparamd.so.0: $(BUILD)/obj/libparamd.o
@@ -62,8 +63,9 @@ $(call archives_of,client/ctl): $(call objects_of,$(OP_DECLARATIONS))
 .PHONY: wheel
 
 # The package's C extension keeps to the stable ABI, so the headers of any Python from 3.11 do.
-PYTHON_HEADERS ?= $(patsubst -I%,%,$(shell pkg-config --cflags-only-I python3))
-$(BUILD)/obj/client/python/%.o build/tidy/client/python/%.ok: private LANGUAGE += $(addprefix -isystem ,$(PYTHON_HEADERS))
+# pkg-config is left to the recipes' shell, since make may have yet to install it.
+PYTHON_INCLUDES = $(if $(PYTHON_HEADERS),-isystem $(PYTHON_HEADERS),$$(pkg-config --cflags python3 | sed 's/-I/-isystem /g'))
+$(BUILD)/obj/client/python/%.o build/tidy/client/python/%.ok: private LANGUAGE += $(PYTHON_INCLUDES)
 
 $(BUILD)/python/extension.so: $(call objects_of,$(call sources_in,client/python)) $(BUILD)/lib/libparamd.so
 	@mkdir -p $(@D)
@@ -72,6 +74,7 @@ $(BUILD)/python/extension.so: $(call objects_of,$(call sources_in,client/python)
 
 all: $(BUILD)/python/extension.so
 
+wheel: $(BUILD)/bin/paramctl $(BUILD)/bin/paramd-bench
 wheel: $(BUILD)/python/extension.so $(BUILD)/bin/paramd ## build the Python package's wheel in build/dist
 	@rm -f $(BUILD)/dist/*.whl
 	@PARAMD_BUILD=$(BUILD) python3 -B client/python/paramd_build.py $(BUILD)/dist

@@ -4,24 +4,23 @@ all: $(BUILD)/bin/paramd
 
 # ---- Libraries ----
 
-# OpenBLAS's serial build is linked statically, so the system's choice of BLAS cannot bring threads in, and so that
-# kernels/linalg/openblas.c can stand between it and four functions that it calls. Nothing else refers to that file, so
-# --undefined takes it out of its archive.
-OPENBLAS ?= /usr/lib/$(shell $(CC) -print-multiarch)/openblas-serial/libopenblas.a
-WRAPPED_FOR_OPENBLAS := blas_memory_alloc blas_memory_free gotoblas_dynamic_init _gfortran_concat_string
-BLAS = $(WRAPPED_FOR_OPENBLAS:%=-Wl,--wrap=%) -Wl,--undefined=__wrap_blas_memory_alloc -l:liblapacke.a $(OPENBLAS)
+# OpenBLAS is linked statically, so that the system's choice of BLAS does not matter, and so that
+# kernels/linalg/openblas.c can configure it before it starts.
+OPENBLAS ?= -l:liblapacke.a /usr/lib/$(shell $(CC) -print-multiarch)/openblas-pthread/libopenblas.a
+BLAS = $(OPENBLAS) -l:libgfortran.so.5
 
 # libcurl is not among them: server/store/files/s3/libcurl.h loads it when it is needed.
-S3_LIBRARIES := -lexpat -linih
+S3_LIBRARIES := -lexpat
 
 # For a program that links SERVER_ARCHIVES.
-SERVER_LIBRARIES = $(BLAS) -lsleef -lfarmhash -lisal -lsnappy -lsystemd -levent_extra $(S3_LIBRARIES)
+SERVER_LIBRARIES = $(BLAS) -lsleef -lisal -lsnappy -levent_extra $(S3_LIBRARIES)
 
 # Calls between gRPC's shared libraries, and their thread-local variables, make a small call a tenth dearer.
-GRPC_AND_WHAT_IT_NEEDS = $(filter -lgrpc -lgpr -lupb -lre2 -laddress_sorting -labsl_%,$(sort $(shell pkg-config --static --libs grpc)))
-STATIC_GRPC = -Wl,-Bstatic,--start-group $(GRPC_AND_WHAT_IT_NEEDS) -Wl,--end-group,-Bdynamic,--gc-sections -lcares -lz -l:libstdc++.so.6
+GRPC_AND_WHAT_IT_NEEDS = $(filter -lgrpc -lgpr -lupb% -lutf8_range% -lre2 -laddress_sorting -labsl_%, \
+	$(sort $(shell pkg-config --static --libs grpc re2)))
+STATIC_GRPC ?= -Wl,-Bstatic,--start-group $(GRPC_AND_WHAT_IT_NEEDS) -Wl,--end-group,-Bdynamic,--gc-sections -lcares -lz
 # See common/rpc/burst.h.
-JOIN_BURSTS := -Wl,--wrap=sendmsg,--wrap=epoll_wait
+JOIN_BURSTS ?= -Wl,--wrap=sendmsg,--wrap=epoll_wait
 
 $(BUILD)/bin/paramd: $(call objects_of,server/daemon/main.c) $(SERVER_ARCHIVES)
 $(BUILD)/bin/paramd: private MORE_LIBRARIES = $(SERVER_LIBRARIES)
@@ -40,10 +39,10 @@ $(BUILD)/obj/server/kernels/framework/simd/avx2.o: FILE_FLAGS := $(VECTORISE) $(
 
 # A line for each file NAME_ops.c. It is rewritten only when the list changes.
 OP_FAMILIES := $(sort $(patsubst %_ops.c,%,$(notdir $(filter %_ops.c,$(call sources_in,server/kernels)))))
-build/generated/families.inc: FORCE
+$(GENERATED)/families.inc: FORCE
 	@mkdir -p $(@D)
 	@printf 'PD_FAMILY_NAMED(%s)\n' $(OP_FAMILIES) | cmp -s - $@ || printf 'PD_FAMILY_NAMED(%s)\n' $(OP_FAMILIES) >$@
-$(BUILD)/obj/server/kernels/kernels.o: build/generated/families.inc
+$(BUILD)/obj/server/kernels/kernels.o: $(GENERATED)/families.inc
 
 # The ops' declarations without their kernels, for paramctl and paramd-bench. Each mode writes its own.
 OP_DECLARATIONS := $(BUILD)/generated/op_declarations.c
@@ -57,15 +56,15 @@ $(OP_DECLARATIONS): $(BUILD)/bin/print-declarations
 as_c_bytes = od -An -v -tu1 $(1) | sed -E 's/([0-9]+)/\1,/g'
 
 # The files of the status page.
-build/generated/page/%.inc: server/service/observe/page/%
+$(GENERATED)/page/%.inc: server/service/observe/page/%
 	@mkdir -p $(@D)
 	@$(call as_c_bytes,$<) >$@
 $(BUILD)/obj/server/service/observe/pages.o: \
-	$(patsubst server/service/observe/%,build/generated/%.inc,$(wildcard server/service/observe/page/*))
+	$(patsubst server/service/observe/%,$(GENERATED)/%.inc,$(wildcard server/service/observe/page/*))
 
 # The descriptors that server reflection hands out.
-build/generated/descriptors.inc: $(PROTOS) | build/packages.stamp
+$(GENERATED)/descriptors.inc: $(PROTOS) | $(PACKAGES_INSTALLED)
 	@mkdir -p $(@D)
 	@protoc-c -Iproto --descriptor_set_out=$@.pb $(PROTOS)
 	@$(call as_c_bytes,$@.pb) >$@
-$(BUILD)/obj/server/service/standard/schemas.o: build/generated/descriptors.inc
+$(BUILD)/obj/server/service/standard/schemas.o: $(GENERATED)/descriptors.inc

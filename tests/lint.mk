@@ -2,11 +2,11 @@
 
 .PHONY: lint lint-tools lint-layers format
 
-C_FOLDERS := $(wildcard common server client examples tests)
+C_FOLDERS := $(wildcard common server client deploy examples tests)
 C_FILES := $(shell find $(C_FOLDERS) -name '*.[ch]' -o -name '*.cc' -o -name '*.inc')
 # The Gloo and RocksDB benchmarks need packages that nothing else does.
 TIDIED_SOURCES := $(filter-out tests/bench/gloo_allreduce.cc tests/bench/rocksdb_rows.c,$(call sources_in,$(C_FOLDERS)))
-TYPED_PYTHON := $(shell find $(filter-out tests,$(C_FOLDERS)) deploy -name '*.py')
+TYPED_PYTHON := $(shell find $(filter-out tests,$(C_FOLDERS)) -name '*.py')
 TOOL = "$$(deploy/python-env tools)" -m
 
 lint-tools:

@@ -3,6 +3,8 @@
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #include "common/base/alloc.h"
 #include "common/base/system.h"
@@ -86,6 +88,25 @@ static pd_status *load_key(pd_tls *tls, const pd_tls_files *files) {
   return NULL;
 }
 
+const char *pd_tls_find_system_authorities(void) {
+  static const char *const paths[] = {
+      "/etc/ssl/certs/ca-certificates.crt",                 // Debian, Ubuntu and Arch
+      "/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem",  // Red Hat, Fedora and Amazon Linux
+      "/etc/ssl/ca-bundle.pem",                             // SUSE
+  };
+  for (size_t i = 0; i < PD_COUNT_OF(paths); i++) {
+    if (access(paths[i], R_OK) == 0) return paths[i];
+  }
+  return NULL;
+}
+
+static void trust_system_authorities(SSL_CTX *context) {
+  SSL_CTX_set_default_verify_paths(context);
+  if (getenv(X509_get_default_cert_file_env()) || access(X509_get_default_cert_file(), R_OK) == 0) return;
+  const char *path = pd_tls_find_system_authorities();
+  if (path) SSL_CTX_load_verify_file(context, path);
+}
+
 static pd_status *load(pd_tls *tls, const pd_tls_files *files, pd_tls_side side) {
   PD_REQUIRE(!files->certificate == !files->key && (files->key || side == PD_TLS_CLIENT),
              "TLS needs both a certificate and its key");
@@ -105,7 +126,7 @@ static pd_status *load(pd_tls *tls, const pd_tls_files *files, pd_tls_side side)
   if (files->authorities) {
     PD_TRY(load_certificates(context, files->authorities, use_as_authority, &tls->authorities));
   } else if (side == PD_TLS_CLIENT) {
-    SSL_CTX_set_default_verify_paths(context);
+    trust_system_authorities(context);
   }
   if (files->authorities || side == PD_TLS_CLIENT)
     SSL_CTX_set_verify(context, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NULL);

@@ -29,5 +29,9 @@ void pd_tls_free(pd_tls *tls);  // accepts NULL
 PD_MUST_USE pd_status *pd_tls_copy(const pd_tls *tls, pd_tls **out_copy);
 bool pd_tls_is_same(const pd_tls *a, const pd_tls *b);
 
+// The file in which this system lists the authorities that it trusts, or NULL. The portable build's OpenSSL
+// and libcurl cannot know it, since each distribution has a path of its own.
+const char *pd_tls_find_system_authorities(void);
+
 // OpenSSL's reason for its last failure on this thread, which it then forgets.
 const char *pd_tls_take_error(void);

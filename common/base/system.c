@@ -6,6 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/random.h>
+#include <sys/syscall.h>
 #include <time.h>
 #include <unistd.h>
 #if defined(__x86_64__)
@@ -25,7 +26,7 @@ int64_t pd_now(void) {
 uint64_t pd_random_id(void) {
   static _Thread_local uint64_t state;
   if (!state && getrandom(&state, sizeof state, 0) != sizeof state)
-    state = (uint64_t)pd_now() * (uint64_t)gettid();
+    state = (uint64_t)pd_now() * (uint64_t)syscall(SYS_gettid);
   uint64_t id = 0;
   while (!id) id = pd_mix(++state);
   return id;

@@ -1,11 +1,11 @@
 #include "common/rpc/client.h"
 
-#include <grpc/grpc_security.h>
 #include <grpc/support/alloc.h>
 #include <stdio.h>
 
 #include "common/base/alloc.h"
 #include "common/base/text.h"
+#include "common/rpc/credentials.h"
 #include "common/rpc/internal.h"
 #include "common/rpc/socket_hook.h"
 

@@ -1,5 +1,4 @@
 #include <grpc/slice_buffer.h>
-#include <grpc/support/log.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -8,6 +7,7 @@
 #include "common/base/system.h"
 #include "common/rpc/burst.h"
 #include "common/rpc/internal.h"
+#include "common/rpc/library.h"
 
 static _Thread_local pd_rpc_thread *this_thread;
 
@@ -34,24 +34,17 @@ static void *poll_queue(void *argument) {
   }
 }
 
-static void log_for_grpc(gpr_log_func_args *entry) {
+void pd_rpc_log_for_library(bool is_error, const char *message, size_t size) {
   static pd_log_limit errors;  // each failed TLS handshake is one
-  if (entry->severity == GPR_LOG_SEVERITY_ERROR) {
-    pd_log_limited(&errors, PD_LOG_WARNING, "gRPC: %s", entry->message);
+  if (is_error) {
+    pd_log_limited(&errors, PD_LOG_WARNING, "gRPC: %.*s", (int)size, message);
   } else {
-    pd_log(PD_LOG_INFO, "gRPC: %s", entry->message);
+    pd_log(PD_LOG_INFO, "gRPC: %.*s", (int)size, message);
   }
 }
 
-// Debian builds Abseil with its debugging aid on, which records the order of all of gRPC's locks. This is
-// absl::SetMutexDeadlockDetectionMode there, and NULL with any other build.
-extern void pd_absl_set_deadlock_detection(int mode) __asm__(
-    "_ZN4absl7debian329SetMutexDeadlockDetectionModeENS0_15OnDeadlockCycleE") __attribute__((weak));
-enum { IGNORE_DEADLOCKS = 0 };
-
 static void start_library(void) {
-  gpr_set_log_function(log_for_grpc);
-  if (pd_absl_set_deadlock_detection) pd_absl_set_deadlock_detection(IGNORE_DEADLOCKS);
+  pd_rpc_configure_library();
   grpc_init();
 }
 
@@ -133,7 +126,9 @@ grpc_channel_args pd_rpc_args(const pd_rpc_setting *particular, size_t count,
       // Every call passes through every filter, so have only these. A TensorFlow peer may compress.
       {GRPC_ARG_MINIMAL_STACK, 1},
       {GRPC_ARG_ENABLE_PER_MESSAGE_DECOMPRESSION, 1},
+#ifdef GRPC_ARG_ENABLE_DEADLINE_CHECKS  // Later releases always check.
       {GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1},
+#endif
       // A fixed window and large frames move tensors for less CPU than probing the link does.
       {GRPC_ARG_HTTP2_BDP_PROBE, 0},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, unread_window()},

@@ -24,6 +24,13 @@ def test_the_systems_blas_is_not_loaded(daemon, worker):
     assert not [name for name in libraries if "blas" in name or "lapack" in name]
 
 
+def test_openblas_starts_no_threads_whatever_the_environment_says():
+    """Its threads would have the program's name, as they set none of their own."""
+    with Daemon.alone(env={"OPENBLAS_NUM_THREADS": "4"}) as daemon:
+        names = [path.read_text() for path in Path(f"/proc/{daemon.process.pid}/task").glob("*/comm")]
+    assert names.count("paramd\n") == 1
+
+
 def test_products_on_many_threads_do_not_disturb_each_other():
     """A permutation that is applied many times gives exact results, which any shared work buffer would spoil."""
     size, rounds, clients = 12, 1500, 16

@@ -1,6 +1,13 @@
 // Tells systemd that the daemon is ready, what it is doing, that it is alive and that it is stopping.
+// The protocol is that of sd_notify(3), which systemd keeps stable so that programs need not link its
+// library.
+#include <errno.h>
+#include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
-#include <systemd/sd-daemon.h>
+#include <sys/socket.h>
+#include <sys/un.h>
+#include <unistd.h>
 
 #include "common/base/alloc.h"
 #include "common/base/log.h"
@@ -19,12 +26,45 @@ static struct {
   uint64_t runs_at_last_tick;
 } manager;
 
+// Sends one datagram, from any thread. Returns 0 or an errno.
+PD_PRINTF(1, 2) static int notify(const char *format, ...) {
+  const char *name = getenv("NOTIFY_SOCKET");
+  struct sockaddr_un address = {.sun_family = AF_UNIX};
+  if (!name || (name[0] != '/' && name[0] != '@') || strlen(name) >= sizeof address.sun_path) return EINVAL;
+  memcpy(address.sun_path, name, strlen(name));
+  if (name[0] == '@') address.sun_path[0] = 0;  // It is an abstract socket.
+  socklen_t address_size = (socklen_t)(offsetof(struct sockaddr_un, sun_path) + strlen(name));
+
+  char message[2 * MAX_STATUS];
+  va_list arguments;
+  va_start(arguments, format);
+  vsnprintf(message, sizeof message, format, arguments);
+  va_end(arguments);
+
+  int sender = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+  if (sender < 0) return errno;
+  ssize_t sent =
+      sendto(sender, message, strlen(message), MSG_NOSIGNAL, (struct sockaddr *)&address, address_size);
+  int error = sent < 0 ? errno : 0;
+  close(sender);
+  return error;
+}
+
+// Returns false if systemd expects no signs of life from this process.
+static bool find_watchdog_period(uint64_t *out_microseconds) {
+  const char *period = getenv("WATCHDOG_USEC"), *watched = getenv("WATCHDOG_PID");
+  uint64_t pid = (uint64_t)getpid();
+  if (watched && !pd_text_to_number(pd_bytes_of(watched), INT32_MAX, &pid)) return false;
+  return pid == (uint64_t)getpid() && period &&
+         pd_text_to_number(pd_bytes_of(period), INT64_MAX, out_microseconds) && *out_microseconds > 0;
+}
+
 static void feed_watchdog(void) {
-  sd_notify(0, "WATCHDOG=1");
+  notify("WATCHDOG=1");
 }
 
 static void on_draining(PD_UNUSED pd_cancel_hook *hook, PD_UNUSED pd_status *reason) {
-  sd_notify(0, "STOPPING=1\nSTATUS=Shutting down");
+  notify("STOPPING=1\nSTATUS=Shutting down");
 }
 
 static void describe(pd_daemon *daemon, char *status) {
@@ -55,16 +95,15 @@ static void say_if_ready(pd_daemon *daemon) {
   manager.has_said_ready = !lack;
   pd_status_release(lack);
   describe(daemon, manager.status);
-  int result =
-      sd_notifyf(0, "%s\nSTATUS=%s", manager.has_said_ready ? "READY=1" : "EXTEND_TIMEOUT_USEC=10000000",
-                 manager.status);
-  if (result < 0) pd_log(PD_LOG_WARNING, "cannot notify %s: %s", getenv("NOTIFY_SOCKET"), strerror(-result));
+  int error = notify("%s\nSTATUS=%s", manager.has_said_ready ? "READY=1" : "EXTEND_TIMEOUT_USEC=10000000",
+                     manager.status);
+  if (error) pd_log(PD_LOG_WARNING, "cannot notify %s: %s", getenv("NOTIFY_SOCKET"), strerror(error));
 }
 
 static pd_status *start(pd_daemon *daemon) {
   if (!getenv("NOTIFY_SOCKET")) return NULL;
   uint64_t microseconds;
-  if (sd_watchdog_enabled(0, &microseconds) > 0) {
+  if (find_watchdog_period(&microseconds)) {
     microseconds = PD_MIN(microseconds / FEEDS_IN_A_WATCHDOG_PERIOD + 1, PD_SECOND / PD_MICROSECOND);
     pd_health_watch((int64_t)microseconds * PD_MICROSECOND, feed_watchdog);
   } else {
@@ -86,7 +125,7 @@ static void tick(pd_daemon *daemon) {
   describe(daemon, status);
   if (strcmp(status, manager.status) == 0) return;
   memcpy(manager.status, status, sizeof status);
-  sd_notifyf(0, "STATUS=%s", status);
+  notify("STATUS=%s", status);
 }
 
 const pd_module pd_systemd_module = {.start = start, .tick = tick};

@@ -6,6 +6,7 @@
 #include "server/kernels/framework/convert.h"
 #include "server/kernels/framework/loops.h"
 #include "server/kernels/framework/walk.h"
+#include "server/kernels/linalg/openblas.h"
 #include "server/runtime/exec/step.h"
 
 enum {
@@ -55,7 +56,10 @@ DEFINE_PLAIN_LOOP(PD_INT64, int64_t, loop)
   static void blas_##dtype(const product_tile *tile) {                                               \
     if ((int64_t)tile->m * tile->n <= TINY_WORK / tile->k) {                                         \
       loop_##dtype(tile);                                                                            \
-    } else if (tile->n == 1) {                                                                       \
+      return;                                                                                        \
+    }                                                                                                \
+    pd_openblas_enter();                                                                             \
+    if (tile->n == 1) {                                                                              \
       bool plain = tile->x.form == CblasNoTrans;                                                     \
       gemv(CblasRowMajor, tile->x.form, plain ? tile->m : tile->k, plain ? tile->k : tile->m, 1,     \
            tile->x.data, tile->x.stored_width, tile->y.data, (int)tile->y.row_step, 0, tile->out,    \
@@ -69,15 +73,18 @@ DEFINE_PLAIN_LOOP(PD_INT64, int64_t, loop)
       gemm(CblasRowMajor, tile->x.form, tile->y.form, tile->m, tile->n, tile->k, 1, tile->x.data,    \
            tile->x.stored_width, tile->y.data, tile->y.stored_width, 0, tile->out, tile->out_width); \
     }                                                                                                \
+    pd_openblas_leave();                                                                             \
   }
 DEFINE_REAL_BLAS(PD_FLOAT32, cblas_sgemm, cblas_sgemv)
 DEFINE_REAL_BLAS(PD_FLOAT64, cblas_dgemm, cblas_dgemv)
 
 #define DEFINE_COMPLEX_BLAS(dtype, Element, gemm)                                                           \
   static void blas_##dtype(const product_tile *tile) {                                                      \
+    pd_openblas_enter();                                                                                    \
     gemm(CblasRowMajor, tile->x.form, tile->y.form, tile->m, tile->n, tile->k, &(Element){1}, tile->x.data, \
          tile->x.stored_width, tile->y.data, tile->y.stored_width, &(Element){0}, tile->out,                \
          tile->out_width);                                                                                  \
+    pd_openblas_leave();                                                                                    \
   }
 DEFINE_COMPLEX_BLAS(PD_COMPLEX64, pd_complex64, cblas_cgemm)
 DEFINE_COMPLEX_BLAS(PD_COMPLEX128, pd_complex128, cblas_zgemm)

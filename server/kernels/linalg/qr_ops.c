@@ -6,6 +6,7 @@
 #include "common/base/alloc.h"
 #include "server/kernels/framework/convert.h"
 #include "server/kernels/framework/loops.h"
+#include "server/kernels/linalg/openblas.h"
 #include "server/runtime/exec/step.h"
 
 enum {
@@ -68,7 +69,9 @@ static void solve_range(void *context, int64_t begin, int64_t end) {
     memcpy(problem.a, pd_tensor_at(input, i * problem.m * problem.n), matrix_bytes);
     problem.q = pd_tensor_at(job->context->outputs[0], i * problem.m * problem.width);
     problem.r = pd_tensor_at(job->context->outputs[1], i * problem.width * problem.n);
+    pd_openblas_enter();
     solvers[input->dtype](&problem);
+    pd_openblas_leave();
   }
   pd_free(problem.a);
 }

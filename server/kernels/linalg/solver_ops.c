@@ -8,6 +8,7 @@
 
 #include "server/kernels/framework/convert.h"
 #include "server/kernels/linalg/matmul.h"
+#include "server/kernels/linalg/openblas.h"
 #include "server/runtime/exec/step.h"
 
 // Room for each row or column, which is enough for LAPACK's blocked algorithms.
@@ -304,7 +305,10 @@ static pd_status *solve_each(pd_context *context, matrix_problem *problem, pd_di
     PD_TRY(pd_status_retain(pd_cancel_reason(&context->step->cancel)));
     for (uint32_t i = 0; i < context->kernel->input_count; i++)
       load(problem, i ? &problem->b : &problem->a, context->inputs[i], batch, index);
-    PD_TRY(kind->solve(problem));
+    pd_openblas_enter();
+    pd_status *status = kind->solve(problem);
+    pd_openblas_leave();
+    PD_TRY(status);
     for (uint32_t i = 0; i < context->kernel->output_count; i++) {
       matrix to = transposed_in(context->outputs[i], index, &problem->out[i]);
       FOR_EACH_CELL(&to) set(problem, &to, row, column, get(problem, &problem->out[i], column, row));

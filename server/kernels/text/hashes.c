@@ -1,12 +1,5 @@
 #include "server/kernels/text/hashes.h"
 
-// The library has only a C++ interface, but this function takes and gives plain C types.
-uint64_t farmhash_fingerprint64(const char *data, size_t size) __asm__("_ZN4util13Fingerprint64EPKcm");
-
-uint64_t pd_fingerprint(pd_bytes bytes) {
-  return farmhash_fingerprint64(bytes.data, bytes.size);
-}
-
 // Little-endian, and padded with zeros at the end of the bytes.
 static uint64_t word_at(pd_bytes bytes, size_t at) {
   uint64_t word = 0;

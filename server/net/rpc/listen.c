@@ -1,10 +1,10 @@
 // The server's port.
 #include <errno.h>
-#include <grpc/grpc_security.h>
 #include <netdb.h>
 #include <stdio.h>
 #include <unistd.h>
 
+#include "common/rpc/credentials.h"
 #include "server/net/rpc/server_state.h"
 
 // gRPC gives no reason for a failed bind, and is content if one of a host's addresses binds. So try first.

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <linux/openat2.h>
 #include <stdlib.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -11,6 +10,16 @@
 
 #include "common/base/alloc.h"
 #include "common/base/text.h"
+
+#if __has_include(<linux/openat2.h>)
+#include <linux/openat2.h>
+#else
+// The portable build has the headers of a Linux before 5.6. These are the same on every processor.
+struct open_how {
+  uint64_t flags, mode, resolve;
+};
+enum { SYS_openat2 = 437, RESOLVE_NO_SYMLINKS = 0x04, RESOLVE_BENEATH = 0x08 };
+#endif
 
 static enum { ANYWHERE, NOWHERE, BELOW_ROOT } policy;
 static char root[PATH_MAX];

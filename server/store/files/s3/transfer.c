@@ -2,6 +2,7 @@
 
 #include <strings.h>
 
+#include "common/access/tls.h"
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "common/base/text.h"
@@ -141,7 +142,8 @@ static pd_status *set_connection(pd_s3_transfer *transfer, const pd_s3_config *c
   SET_OPTION(transfer, CONNECTTIMEOUT_MS, (long)(config->connect_timeout / PD_MILLISECOND));
   SET_OPTION(transfer, SSL_VERIFYPEER, config->verifies_server ? 1L : 0L);
   SET_OPTION(transfer, SSL_VERIFYHOST, config->verifies_server ? 2L : 0L);
-  if (config->ca_file) SET_OPTION(transfer, CAINFO, config->ca_file);
+  const char *ca_file = config->ca_file ? config->ca_file : pd_tls_find_system_authorities();
+  if (ca_file || config->ca_folder) SET_OPTION(transfer, CAINFO, ca_file);
   if (config->ca_folder) SET_OPTION(transfer, CAPATH, config->ca_folder);
   // So that cancelling does not wait for a name to be looked up. A libcurl before 7.87 refuses it, and waits.
   pd_curl.easy_setopt(transfer->handle, CURLOPT_QUICK_EXIT, 1L);
