@@ -1,20 +1,17 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t paramd .
-# Untested as an image: only the package that it installs is.
+# From the repository's root: make portable && docker build -f deploy/Dockerfile -t paramd .
+# Untested as an image: only the tarball that it unpacks is, in a minimal Debian 13.
 
-FROM debian:12-slim AS build
-RUN apt-get update && apt-get install -y --no-install-recommends make
-WORKDIR /src
-COPY deploy/install-packages deploy/packages.txt deploy/
-RUN deploy/install-packages build && deploy/install-packages deb
-COPY . .
-RUN make deb
+FROM debian:13-slim AS unpacked
+COPY build/portable/dist/paramd-*.tar.gz /tmp/
+RUN mkdir /paramd && tar -xzf /tmp/paramd-*.tar.gz -C /paramd --strip-components=1
 
-FROM debian:12-slim
-COPY --from=build /src/build/paramd_*.deb /tmp/
-# A number, which Kubernetes can check against runAsNonRoot.
-RUN groupadd --gid 10001 paramd && useradd --uid 10001 --gid 10001 paramd \
-    && apt-get update && apt-get install -y --no-install-recommends /tmp/paramd_*.deb \
-    && rm -rf /tmp/paramd_*.deb /var/lib/apt/lists/*
+FROM debian:13-slim
+# The authorities are for S3. The user is a number, which Kubernetes can check against runAsNonRoot.
+RUN apt-get update && apt-get install -y --no-install-recommends ca-certificates && rm -rf /var/lib/apt/lists/* \
+    && groupadd --gid 10001 paramd && useradd --uid 10001 --gid 10001 paramd
+COPY --from=unpacked /paramd/bin /usr/local/bin
+COPY --from=unpacked /paramd/lib /usr/local/lib
+COPY --from=unpacked /paramd/share/doc /usr/local/share/doc
 USER 10001:10001
 EXPOSE 2222
 # With neither TF_CONFIG nor --listen, it is reachable only from inside the container.

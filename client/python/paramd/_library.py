@@ -273,7 +273,7 @@ def lib() -> ctypes.CDLL:
         library = ctypes.CDLL(str(native_file("lib/libparamd.so.0")))
     except OSError as error:
         raise ImportError(
-            f"cannot load libparamd: {error}. docs/deployment.md lists the libraries that it needs."
+            f"cannot load libparamd: {error}. A wheel from `make portable` needs no other library."
         ) from None
     for name, (result, *arguments) in _FUNCTIONS.items():
         function = getattr(library, name)

@@ -15,6 +15,8 @@ table = paramd.EmbeddingTable(client, "t", 2, optimizer=paramd.SGD(1), initializ
 table.push([10**18], [[1, 2]])
 assert table.pull(10**18).tolist() == [-1, -2]
 assert b"paramd" in subprocess.check_output([sys.executable, "-m", "paramd", "--version"])
+for command in ("paramd", "paramctl", "paramd-bench"):
+    assert command in subprocess.check_output([f"{sys.prefix}/bin/{command}", "--help"], text=True)
 """
 
 
