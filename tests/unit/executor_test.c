@@ -12,6 +12,7 @@ static atomic_int recorded_count;
 static _Atomic(pd_context *) parked[2000];
 static atomic_int parked_count;
 static atomic_bool slow_is_quick;
+static _Atomic int64_t update_duration;
 
 static pd_status *record(pd_context *context) {
   recorded_sum += pd_tensor_int(context->inputs[0], 0);
@@ -22,6 +23,13 @@ static pd_status *record(pd_context *context) {
 static pd_status *slow(pd_context *context) {
   if (!slow_is_quick) usleep(300);
   pd_output_forward(context, 0, 0);
+  return NULL;
+}
+
+// It spins, since a sleep would show that its thread has time to spare.
+static pd_status *slow_update(PD_UNUSED pd_context *context) {
+  for (int64_t end = pd_now() + update_duration; pd_now() < end;) {
+  }
   return NULL;
 }
 
@@ -64,6 +72,7 @@ static const pd_op_def ops[] = {
     PD_OP("Record", "x:int32 ->", "", .compute = record, .flags = PD_OP_CHEAP),
     PD_OP("Slow", THROUGH, "", .compute = slow),
     PD_OP("Fail", THROUGH, "code:int", .compute = refuse, .flags = PD_OP_CHEAP),
+    PD_OP("SlowUpdate", "variable:resource x:int32 ->", "", .compute = slow_update),
     PD_OP("Park", THROUGH, "", .start = park),
     PD_OP("AtOnce", THROUGH, "", .start = resume),
     PD_OP("Later", THROUGH, "", .start = start_later),
@@ -164,6 +173,44 @@ TEST(measured_cost_moves_a_node_between_inline_and_the_pool) {
     slow_is_quick = phase % 2;
     run_until_place_is(!slow_is_quick, runtime, plan);
   }
+  clean_up(runtime, plan);
+}
+
+// Returns whether the update ran on the pool. The thread sleeps first, so that it has time to spare.
+static bool run_slow_update(pd_runtime *runtime, pd_plan *plan, int64_t count) {
+  pd_tensor *argument;
+  ASSERT_OK(pd_tensor_new(PD_INT32, PD_DIMS(count), &argument));
+  pd_call_frame frame = {.arguments = &argument, .argument_count = 1};
+  test_run run = {.observe = note_place, .call_frame = &frame};
+  usleep(200);
+  start_run(&run, runtime, plan);
+  ASSERT_OK(finish_run(&run));
+  pd_tensor_release(argument);
+  return slow_ran_on_pool;
+}
+
+static void update_until_inline(pd_runtime *runtime, pd_plan *plan, int64_t count) {
+  for (int runs = 0; run_slow_update(runtime, plan, count); runs++) ck_assert_int_lt(runs, 500);
+}
+
+TEST(a_mover_stays_with_the_driver_only_while_it_is_brief) {
+  enum { LARGE = 1 << 18 };
+  pd_runtime *runtime = start_runtime(&test_ops);
+  test_graph graph = {0};
+  add_node(&graph, "v = VarHandleOp dtype=int32 shape=?");
+  add_node(&graph, "x = _Arg T=int32 index=0");
+  add_node(&graph, "slow = SlowUpdate v x");
+  pd_plan *plan = compile(runtime, &graph);
+  update_duration = 200 * PD_MICROSECOND;
+  ck_assert_msg(run_slow_update(runtime, plan, LARGE), "its cost is not known yet");
+  update_until_inline(runtime, plan, LARGE);
+  ck_assert_msg(run_slow_update(runtime, plan, 2 * (int64_t)LARGE), "its input has grown");
+  update_until_inline(runtime, plan, LARGE);
+  update_duration = 5 * PD_MILLISECOND;
+  run_slow_update(runtime, plan, LARGE);
+  for (int runs = 0; runs < 3; runs++) ck_assert_msg(run_slow_update(runtime, plan, LARGE), "it takes long");
+  plan->mover_time = 200 * PD_MICROSECOND;  // as after a run that took another branch
+  ck_assert_msg(run_slow_update(runtime, plan, LARGE), "it took long when it last ran");
   clean_up(runtime, plan);
 }
 

@@ -1,5 +1,7 @@
 #include "server/runtime/exec/executor.h"
 
+#include <sys/resource.h>
+
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "server/runtime/exec/dataflow.h"
@@ -13,6 +15,8 @@
 #define EXPENSIVE (80 * PD_MICROSECOND)
 // A node that used to be cheap may not be with an input of this size.
 #define LARGE_INPUT (512 * PD_KIB)
+// Movers may stay with the driver if together they take no longer than this.
+#define BRIEF_MOVER_TIME (1500 * PD_MICROSECOND)
 // A profile of the expensive ops takes the nodes that cost this much, and also those that have a variable or
 // a sizeable input.
 #define WORTH_PROFILING (10 * PD_MICROSECOND)
@@ -40,6 +44,7 @@ typedef struct node_flight {
   pd_node *node;
   pd_status *status;
   int64_t start, end;
+  bool is_mover;
   pd_waiting waiting;
   pd_resource *awaited;
 } node_flight;
@@ -58,7 +63,8 @@ struct run_state {
   pd_context context;  // for inline nodes
   pd_task resume;
   size_t in_flight;
-  int64_t start;  // 0 unless the profiler was on
+  int64_t mover_time;  // what its movers have taken so far
+  int64_t start;       // 0 unless the profiler was on
   bool measures_all, failed;
   pd_profile_level profile_level;
   bool is_watched;  // by either of `measures_all` and `profile_level`
@@ -67,11 +73,57 @@ struct run_state {
 static node_flight inbox_end;
 static _Thread_local int nesting;
 static _Thread_local int64_t slice_left;
+static _Thread_local bool is_spare_slice;  // thread_has_time_to_spare has said yes in this slice
 
 // The caller undoes this with `nesting--`. Nested runs share one slice of time, so calls and loops cannot
 // hold a thread for longer.
 static void nest(void) {
-  if (nesting++ == 0) slice_left = DRIVING_SLICE;
+  if (nesting++ > 0) return;
+  slice_left = DRIVING_SLICE;
+  is_spare_slice = false;
+}
+
+// ---- Movers: see executor.h ----
+
+PD_INLINE bool works_on_resource(const pd_kernel *kernel) {
+  if (!kernel->input_count) return false;
+  return kernel->inputs[0].dtype == PD_RESOURCE || kernel->inputs[0].passing != PD_PASS_VALUE;
+}
+
+// A thread that has not slept since it was last asked has calls waiting, and needs the pool's help. That is
+// no help if it was pre-empted, since the cores are then all busy.
+static bool thread_has_time_to_spare(void) {
+  static _Thread_local int64_t switches_when_last_asked;
+  if (is_spare_slice) return true;
+  struct rusage usage = {0};
+  getrusage(RUSAGE_THREAD, &usage);
+  int64_t switches = usage.ru_nvcsw + usage.ru_nivcsw;
+  is_spare_slice = switches != switches_when_last_asked;
+  switches_when_last_asked = switches;
+  return is_spare_slice;
+}
+
+// Notes the size of the node's inputs, and returns whether they are much larger than the last time.
+static bool have_inputs_grown(pd_node *node, pd_tensor *const *inputs) {
+  size_t bytes = 0;
+  for (uint32_t i = 0; i < node->input_count; i++) bytes += inputs[i] ? pd_tensor_bytes(inputs[i]) : 0;
+  uint32_t last_bytes = atomic_load_explicit(&node->input_bytes, memory_order_relaxed);
+  atomic_store_explicit(&node->input_bytes, (uint32_t)PD_MIN(bytes, UINT32_MAX), memory_order_relaxed);
+  return bytes > last_bytes + (size_t)last_bytes / 2;
+}
+
+// Whether the driver should run this mover itself. The run's context is set up for the node.
+static bool stays_with_driver(const run_state *run, pd_node *node) {
+  if (have_inputs_grown(node, run->context.inputs)) return false;
+  int64_t expected = atomic_load_explicit(&run->options.plan->mover_time, memory_order_relaxed);
+  return expected && expected <= BRIEF_MOVER_TIME && thread_has_time_to_spare();
+}
+
+static void note_mover_time(run_state *run, pd_node *node, int64_t duration) {
+  run->mover_time += duration;
+  // Its next inputs then count as grown. The plan's time would forget a mover on a branch that is seldom
+  // taken.
+  if (duration > BRIEF_MOVER_TIME) atomic_store_explicit(&node->input_bytes, 0, memory_order_relaxed);
 }
 
 // ---- One node ----
@@ -236,6 +288,8 @@ static void land_all(run_state *run, node_flight *stack) {
     if (!flight->status && flight->node->flags & PD_OP_ON_DRIVER)
       flight->status = flight->node->kernel->compute(&flight->context);
     record_time(flight->node, flight->start, flight->end);
+    // A mover takes longer on the pool, where its bytes are further away and it may wait for a lock.
+    if (flight->is_mover) note_mover_time(run, flight->node, (flight->end - flight->start) * 2 / 3);
     complete(run, flight->iteration, flight->node, flight->status, flight->context.is_dead, true);
     run->in_flight--;
     pd_free(flight);
@@ -245,7 +299,8 @@ static void land_all(run_state *run, node_flight *stack) {
 // ---- Driving ----
 
 // Runs a node here, or starts it. Returns pd_would_block() if it belongs on the pool, else NULL.
-PD_INLINE pd_status *try_inline(run_state *run, pd_iteration *iteration, pd_node *node, int64_t cost) {
+PD_INLINE pd_status *try_inline(run_state *run, pd_iteration *iteration, pd_node *node, int64_t cost,
+                                bool *out_is_mover) {
   pd_context *context = &run->context;
   const pd_kernel *kernel = node->kernel;
   bool has_variable = false, has_sizeable_input = false, has_large_input = false;
@@ -257,9 +312,11 @@ PD_INLINE pd_status *try_inline(run_state *run, pd_iteration *iteration, pd_node
     has_large_input |= pd_tensor_bytes(input) >= LARGE_INPUT;
   }
   bool may_be_slow = !(node->flags & PD_OP_CHEAP) && !pd_kernel_is_async(kernel);
-  if (may_be_slow && (cost > EXPENSIVE || has_large_input)) return pd_would_block();
+  bool is_expensive = may_be_slow && (cost > EXPENSIVE || has_large_input);
+  *out_is_mover = is_expensive && (has_large_input || works_on_resource(kernel));
+  if (is_expensive && !(*out_is_mover && stays_with_driver(run, node))) return pd_would_block();
 
-  bool measure = may_be_slow && cost > EXPENSIVE / 40, to_profiler = false;
+  bool measure = is_expensive || (may_be_slow && cost > EXPENSIVE / 40), to_profiler = false;
   if (PD_UNLIKELY(run->is_watched)) {
     bool is_notable = has_sizeable_input || cost > WORTH_PROFILING ||
                       (node->input_count && kernel->inputs[0].dtype == PD_RESOURCE);
@@ -280,16 +337,22 @@ PD_INLINE pd_status *try_inline(run_state *run, pd_iteration *iteration, pd_node
   if (measure) {
     pd_node_event event = {node, start, pd_now(), context};
     record_time(node, start, event.end);
+    if (is_expensive) {
+      note_mover_time(run, node, event.end - start);
+      slice_left -= event.end - start;
+    }
     report(run, &event, to_profiler);
   }
   complete(run, iteration, node, status, context->is_dead, true);
   return NULL;
 }
 
-static void hand_over(run_state *run, pd_iteration *iteration, pd_node *node, node_flight **kept) {
+static void hand_over(run_state *run, pd_iteration *iteration, pd_node *node, bool is_mover,
+                      node_flight **kept) {
   node_flight *flight = new_flight(run, iteration, node);
   if (!flight) return;
   flight->context.may_block = true;
+  flight->is_mover = is_mover;
   if (kept && !*kept) {
     *kept = flight;
   } else {
@@ -321,7 +384,8 @@ static bool run_ready_nodes(run_state *run, int64_t *slice, node_flight **kept) 
     context->read_mode = node->read_mode;
     int64_t cost = atomic_load_explicit(&node->cost, memory_order_relaxed);
     if (node->kernel->compute) *slice -= PD_MIN(cost, EXPENSIVE);
-    if (try_inline(run, iteration, node, cost)) hand_over(run, iteration, node, kept);
+    bool is_mover;
+    if (try_inline(run, iteration, node, cost, &is_mover)) hand_over(run, iteration, node, is_mover, kept);
   }
   return true;
 }
@@ -330,6 +394,8 @@ static void finish(run_state *run) {
   pd_run_options options = run->options;
   pd_status *status = run->failed ? pd_status_retain(pd_cancel_reason(&options.step->cancel)) : NULL;
   if (PD_UNLIKELY(run->start)) pd_profile_run(&options, run->start);
+  if (PD_UNLIKELY(run->mover_time) && !run->failed)
+    atomic_store_explicit(&options.plan->mover_time, run->mover_time, memory_order_relaxed);
   pd_dataflow_clear(&run->flow);
   pd_store_free(run->store);
   pd_free(run);

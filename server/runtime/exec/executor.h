@@ -5,6 +5,11 @@
 // pool, and an asynchronous one is started and left. When either completes, its thread becomes the driver if
 // there is none, and otherwise leaves the completion in the driver's inbox. Nobody ever waits for the driver.
 //
+// A mover is an expensive node on a resource or with a large input, such as a gather or an update. It mostly
+// moves bytes that the driver has just received or will send, and on another core that costs up to half as
+// much again. So the driver runs movers too, if together they were brief in the plan's last run, their inputs
+// have not grown, and its thread has time to spare.
+//
 // All nodes complete in the same way: record the time, check the outputs, release the inputs, propagate. The
 // run ends when no node is ready or in flight. The first error fails the step, which ends its waits; no new
 // node starts, and the run ends with that error once those in flight are back.

@@ -23,13 +23,14 @@ typedef struct pd_node {
   uint32_t edge_count;
   uint32_t first_slot;  // its inputs, then its outputs
   uint32_t input_count, output_count;
-  _Atomic uint32_t cost;  // a moving average of its nanoseconds
-  uint8_t flags;          // pd_op_flag
-  uint8_t role;           // pd_op_role
-  uint8_t read_mode;      // pd_read_mode
-  bool is_invariant;      // an Enter whose value every iteration sees
-  uint32_t child_frame;   // of an Enter: an index into its frame's children
-  uint32_t border_index;  // of an Enter or Exit: an index into its loop's `enters` or `exits`
+  _Atomic uint32_t cost;         // a moving average of its nanoseconds
+  _Atomic uint32_t input_bytes;  // when it last ran as a mover (executor.h)
+  uint8_t flags;                 // pd_op_flag
+  uint8_t role;                  // pd_op_role
+  uint8_t read_mode;             // pd_read_mode
+  bool is_invariant;             // an Enter whose value every iteration sees
+  uint32_t child_frame;          // of an Enter: an index into its frame's children
+  uint32_t border_index;         // of an Enter or Exit: an index into its loop's `enters` or `exits`
   const char *name;
 } pd_node;
 
@@ -62,6 +63,7 @@ typedef struct pd_frame_plan {
 typedef struct pd_plan {
   atomic_int refs;
   _Atomic uint64_t runs;
+  _Atomic int64_t mover_time;  // the nanoseconds that movers (executor.h) took in the last run with any, or 0
   pd_answer_guess answer_size;  // for the service that runs it
   pd_frame_plan *root;
   pd_frame_plan *fused_root;  // does the same with fewer nodes, for runs that nobody watches node by node
