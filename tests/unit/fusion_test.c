@@ -118,6 +118,43 @@ TEST(random_graphs_agree) {
   pd_runtime_free(runtime);
 }
 
+// These chains have a way of their own, which needs no loops.
+TEST(arithmetic_on_scalars_agrees) {
+  static const char *const operations[] = {"AddV2", "Sub", "Mul", "RealDiv"};
+  pd_runtime *runtime = start_runtime(NULL);
+  for (uint64_t seed = 0; seed < GRAPHS; seed++) {
+    uint64_t random = seed << 32;
+    test_graph graph = {0};
+    add_arguments(&graph);
+    add_node(&graph, "half = Const dtype=float32 value=f:0.5");
+    add_node(&graph, "third = Const dtype=float32 value=f:0.3333");
+    add_node(&graph, "n0 = Sub half %s T=float32", seed % 4 ? "a0" : "third");
+    for (int i = 1; i <= 8; i++) {
+      char previous[16];
+      snprintf(previous, sizeof previous, "n%d", i - 1);
+      const char *others[] = {"a0", "a1", "a2", "half", "third", previous};
+      const char *other = others[random_below(&random, PD_COUNT_OF(others))];
+      bool swaps = random_below(&random, 2);
+      add_node(&graph, "n%d = %s %s %s T=float32", i,
+               operations[random_below(&random, PD_COUNT_OF(operations))], swaps ? other : previous,
+               swaps ? previous : other);
+    }
+    add_node(&graph, "r0 = _Retval n8 T=float32 index=0");
+    pd_plan *plan = compile(runtime, &graph);
+    ck_assert_uint_lt(plan->fused_root->node_count, plan->root->node_count);
+    pd_tensor *arguments[ARGUMENTS];
+    for (int i = 0; i < ARGUMENTS; i++) arguments[i] = random_tensor(&random, PD_SCALAR);
+    outcome joined, apart;
+    run_on(runtime, plan, arguments, false, &joined);
+    run_on(runtime, plan, arguments, true, &apart);
+    ck_assert(!joined.status && joined.results[0]);
+    assert_same_and_clear(&joined, &apart);
+    for (int i = 0; i < ARGUMENTS; i++) pd_tensor_release(arguments[i]);
+    pd_plan_release(plan);
+  }
+  pd_runtime_free(runtime);
+}
+
 TEST(an_error_names_the_link_that_has_it) {
   pd_runtime *runtime = start_runtime(NULL);
   test_graph graph = {0};

@@ -1,4 +1,5 @@
-// A chain runs the loops of its links' kernels, so it gives the same numbers as they would one by one.
+// A chain runs the loops of its links' kernels, or the same operations, so it gives the same numbers as they
+// would one by one.
 #include "server/kernels/math/chain.h"
 
 #include "server/kernels/array/constant.h"
@@ -13,9 +14,19 @@ typedef struct scalar_step {
   uint32_t indices[2];
 } scalar_step;
 
+// The same for a chain of float32 sums, differences, products and quotients, such as a schedule of learning
+// rates. It needs no loops, and its result stays in a register.
+typedef struct arithmetic_step {
+  float constant;
+  uint8_t operation;    // a pd_hot_binary
+  uint8_t operands[2];  // each the index of an input of the chain, or one of these two
+} arithmetic_step;
+enum { PREVIOUS_RESULT = PD_MAX_CHAIN_INPUTS, OWN_CONSTANT };
+
 typedef struct fused_chain {
   const pd_chain_link *links;
-  const scalar_step *steps;  // NULL for a type that is widened
+  const scalar_step *steps;           // NULL for a type that is widened
+  const arithmetic_step *arithmetic;  // NULL unless the chain is of that kind
   uint32_t count;
   unsigned cost;
 } fused_chain;
@@ -95,6 +106,29 @@ static void run_on_scalars(const chain_job *job) {
   memcpy(output->data, &result, pd_dtype_size(output->dtype));
 }
 
+PD_INLINE float operand_value(const arithmetic_step *step, int operand, const float *inputs, float previous) {
+  uint8_t index = step->operands[operand];
+  if (index == PREVIOUS_RESULT) return previous;
+  return index == OWN_CONSTANT ? step->constant : inputs[index];
+}
+
+static void run_arithmetic(const chain_job *job) {
+  const pd_kernel *kernel = job->context->kernel;
+  const fused_chain *chain = kernel->state;
+  float inputs[PD_MAX_CHAIN_INPUTS], result = 0;
+  for (uint32_t i = 0; i < kernel->input_count; i++) inputs[i] = *(const float *)job->inputs[i]->data;
+  for (const arithmetic_step *step = chain->arithmetic, *end = step + chain->count; step < end; step++) {
+    float x = operand_value(step, 0, inputs, result), y = operand_value(step, 1, inputs, result);
+    switch (step->operation) {
+      case PD_HOT_ADD: result = x + y; break;
+      case PD_HOT_SUBTRACT: result = x - y; break;
+      case PD_HOT_MULTIPLY: result = x * y; break;
+      default: result = x / y;
+    }
+  }
+  *(float *)job->context->outputs[0]->data = result;
+}
+
 // ---- With broadcasting: one link after the other ----
 
 static pd_status *run_apart(pd_context *context) {
@@ -133,7 +167,7 @@ static pd_status *compute(pd_context *context) {
   if (reused == input_count) PD_TRY(pd_output_new(context, 0, dims));
   const pd_tensor *output = context->outputs[0];
   if (!dims.rank && chain->steps) {
-    run_on_scalars(&job);
+    (chain->arithmetic ? run_arithmetic : run_on_scalars)(&job);
     return NULL;
   }
   pd_parallel_for(context->pool, output->count,
@@ -168,6 +202,26 @@ static bool resolve(const pd_chain_link *link, scalar_step *step) {
   return step->unary || step->binary;
 }
 
+// Returns false if the link is of another kind.
+static bool resolve_arithmetic(const pd_chain_link *link, arithmetic_step *step) {
+  const pd_kernel *kernel = link->kernel;
+  if (kernel->input_count != 2 || kernel->inputs->dtype != PD_FLOAT32) return false;
+  pd_hot_binary operation = ((const pd_binary_op *)kernel->data)->hot;
+  step->operation = (uint8_t)operation;
+  for (int i = 0; i < 2; i++) {
+    const pd_link_operand *operand = &link->operands[i];
+    if (operand->source == PD_OPERAND_CONSTANT) {
+      step->operands[i] = OWN_CONSTANT;
+      step->constant = *(const float *)operand->constant->data;
+    } else {
+      step->operands[i] = operand->source == PD_OPERAND_INPUT ? (uint8_t)operand->input : PREVIOUS_RESULT;
+    }
+  }
+  bool has_two_constants = step->operands[0] == OWN_CONSTANT && step->operands[1] == OWN_CONSTANT;
+  return !has_two_constants && (operation == PD_HOT_ADD || operation == PD_HOT_SUBTRACT ||
+                                operation == PD_HOT_MULTIPLY || operation == PD_HOT_DIVIDE);
+}
+
 static pd_kernel *join(const pd_chain_link *links, uint32_t count, uint32_t input_count, pd_arena *arena) {
   static const pd_op_def def = {.name = "_ElementwiseChain", .compute = compute};
   static const pd_op op = {.def = &def};
@@ -175,14 +229,16 @@ static pd_kernel *join(const pd_chain_link *links, uint32_t count, uint32_t inpu
   fused_chain *chain = pd_arena_alloc(arena, 1, sizeof *chain);
   pd_port *ports = pd_arena_alloc(arena, input_count + 1, sizeof *ports);
   scalar_step *steps = pd_arena_alloc(arena, count, sizeof *steps);
-  if (!kernel || !chain || !ports || !steps) return NULL;
-  *chain = (fused_chain){links, steps, count, 0};
+  arithmetic_step *arithmetic = pd_arena_alloc(arena, count, sizeof *arithmetic);
+  if (!kernel || !chain || !ports || !steps || !arithmetic) return NULL;
+  *chain = (fused_chain){.links = links, .steps = steps, .arithmetic = arithmetic, .count = count};
   for (const pd_chain_link *link = links; link < links + count; link++) {
     const void *link_op = link->kernel->data;
     unsigned cost = link->kernel->input_count == 1 ? ((const pd_unary_op *)link_op)->cost
                                                    : ((const pd_binary_op *)link_op)->cost;
     chain->cost += PD_MAX(cost, 1);
     if (!resolve(link, steps++)) chain->steps = NULL;
+    if (!resolve_arithmetic(link, arithmetic++)) chain->arithmetic = NULL;
   }
   for (uint32_t i = 0; i <= input_count; i++) ports[i] = links->kernel->outputs[0];
   *kernel = (pd_kernel){.compute = compute,
