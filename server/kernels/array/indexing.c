@@ -5,8 +5,7 @@
 // ---- Gathering ----
 
 PD_INLINE void copy_rows(char *to, const char *table, const int64_t *ids, int64_t count, size_t row_bytes) {
-  // Short rows leave more time in which to wait for memory.
-  int64_t ahead = row_bytes <= PD_CACHE_LINE ? 2 * PD_PREFETCH_ROWS : PD_PREFETCH_ROWS;
+  int64_t ahead = pd_rows_ahead(row_bytes);
   for (int64_t i = 0; i < count; i++, to += row_bytes) {
     if (i + ahead < count) pd_prefetch_row(table + (size_t)ids[i + ahead] * row_bytes, row_bytes);
     memcpy(to, table + (size_t)ids[i] * row_bytes, row_bytes);
@@ -29,6 +28,8 @@ static void gather_rows(const pd_gather *job, char *to, const char *table, const
     case 16: copy_rows(to, table, ids, count, 16); break;
     case 32: copy_rows(to, table, ids, count, 32); break;
     case 64: copy_rows(to, table, ids, count, 64); break;
+    case 128: copy_rows(to, table, ids, count, 128); break;
+    case 256: copy_rows(to, table, ids, count, 256); break;
     default: copy_rows(to, table, ids, count, row_bytes);
   }
 }

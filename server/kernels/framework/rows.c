@@ -1,6 +1,6 @@
 #include "server/kernels/framework/rows.h"
 
-enum { BATCH_ROWS = 128, WHOLE_ROWS_AHEAD = 4 };
+enum { BATCH_ROWS = 512 };
 
 typedef struct split_job {
   const pd_row_job *job;
@@ -17,28 +17,36 @@ PD_INLINE bool is_in_parts(int64_t id, uint64_t parts, int64_t first_part, int64
   return id >= 0 && part >= first_part && part < end_part;
 }
 
-PD_INLINE char *row_of(const pd_row_job *job, int table, int64_t place, size_t row_bytes) {
-  return (char *)job->tables[table]->data + (size_t)job->rows.ids[place] * row_bytes;
+// `places` index the ids and the operand. Each row of a large table misses the TLB, and the fewer
+// instructions a row takes, the more of those misses overlap. So the job is read into locals, and
+// `table_count` is a constant.
+PD_INLINE void apply_batch_to(const pd_row_job *job, int table_count, const int64_t *places, int count) {
+  size_t row_size = (size_t)job->row_size, row_bytes = row_size * pd_dtype_size(job->operand->dtype);
+  size_t operand_step = job->operand_is_fixed ? 0 : row_bytes;
+  const char *operand = job->operand->data;
+  const int64_t *ids = job->rows.ids;
+  char *tables[PD_MAX_UPDATED];
+  for (int t = 0; t < table_count; t++) tables[t] = job->tables[t]->data;
+  int ahead = pd_rows_ahead(row_bytes);
+  for (int i = -ahead; i < count; i++) {
+    if (i + ahead < count) {
+      size_t offset = (size_t)ids[places[i + ahead]] * row_bytes;
+      for (int t = 0; t < table_count; t++) pd_prefetch_row(tables[t] + offset, row_bytes);
+    }
+    if (i < 0) continue;
+    size_t place = (size_t)places[i], offset = (size_t)ids[place] * row_bytes;
+    void *rows[PD_MAX_UPDATED];
+    for (int t = 0; t < table_count; t++) rows[t] = tables[t] + offset;
+    job->apply(job->context, rows, operand + place * operand_step, row_size);
+  }
 }
 
-// `places` index the ids and the operand. Each row of a large table misses the TLB. Asking for one line of
-// many rows lets those misses overlap; asking for whole rows would fill the queue with lines that wait on
-// one.
 static void apply_batch(const pd_row_job *job, const int64_t *places, int count) {
-  size_t row_bytes = (size_t)job->row_size * pd_dtype_size(job->operand->dtype);
-  size_t operand_step = job->operand_is_fixed ? 0 : row_bytes;
-  for (int t = 0; t < job->table_count; t++) {
-    for (int i = 0; i < count; i++) __builtin_prefetch(row_of(job, t, places[i], row_bytes));
-  }
-  for (int i = 0; i < count; i++) {
-    void *rows[PD_MAX_UPDATED];
-    for (int t = 0; t < job->table_count; t++) {
-      rows[t] = row_of(job, t, places[i], row_bytes);
-      if (i + WHOLE_ROWS_AHEAD < count)
-        pd_prefetch_row(row_of(job, t, places[i + WHOLE_ROWS_AHEAD], row_bytes), row_bytes);
-    }
-    job->apply(job->context, rows, (const char *)job->operand->data + (size_t)places[i] * operand_step,
-               (size_t)job->row_size);
+  switch (job->table_count) {
+    case 1: apply_batch_to(job, 1, places, count); break;
+    case 2: apply_batch_to(job, 2, places, count); break;
+    case 3: apply_batch_to(job, 3, places, count); break;
+    default: apply_batch_to(job, job->table_count, places, count);
   }
 }
 

@@ -8,9 +8,21 @@
 // How many rows ahead to prefetch: enough to cover the latency of memory with rows of a cache line or so.
 enum { PD_PREFETCH_ROWS = 8 };
 
-// Beyond the first lines of a row, the hardware's own prefetcher has caught on.
+// Short rows are done sooner, so more of them must be on their way.
+PD_INLINE int pd_rows_ahead(size_t row_bytes) {
+  return row_bytes <= PD_CACHE_LINE ? 2 * PD_PREFETCH_ROWS : PD_PREFETCH_ROWS;
+}
+
+// Beyond the first eight lines of a row, the hardware's own prefetcher has caught on. The commonest widths
+// take no loop, which would cost a tenth of a gather.
 PD_INLINE void pd_prefetch_row(const char *row, size_t bytes) {
-  for (size_t at = 0; at < PD_MIN(bytes, 8 * PD_CACHE_LINE); at += PD_CACHE_LINE)
+  __builtin_prefetch(row);
+  if (bytes <= PD_CACHE_LINE) return;
+  __builtin_prefetch(row + PD_CACHE_LINE);
+  if (bytes <= 2 * PD_CACHE_LINE) return;
+  __builtin_prefetch(row + 2 * PD_CACHE_LINE);
+  __builtin_prefetch(row + 3 * PD_CACHE_LINE);
+  for (size_t at = 4 * PD_CACHE_LINE; at < PD_MIN(bytes, 8 * PD_CACHE_LINE); at += PD_CACHE_LINE)
     __builtin_prefetch(row + at);
 }
 
