@@ -39,6 +39,22 @@ def client(clients):
 
 
 @pytest.fixture
+def daemons(clients):
+    """For the PyTorch tests: a client on each path. The other tests run without importing PyTorch."""
+    import torch
+
+    torch.set_num_threads(1)
+    return clients[1:]
+
+
+@pytest.fixture
+def side(daemons):
+    from torch_sides import Remote
+
+    return Remote(daemons)
+
+
+@pytest.fixture
 def new_table(clients, request):
     """Makes tables, which are deleted after the test. A name picks the first rows, so it depends on no other test."""
     tables, prefix = [], f"table{zlib.crc32(request.node.nodeid.encode())}"
