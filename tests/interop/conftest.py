@@ -5,13 +5,14 @@ import pytest
 from harness.coverage import Coverage
 from harness.oracle import Oracle
 from harness.s3 import Bucket, Minio, Proxy
-from harness.tasks import Daemon
+from harness.tasks import Daemon, Stock
 from harness.worker import Worker
 from op_credits import CREDITS
 
 
 def pytest_configure(config):
     config.pluginmanager.register(Coverage(CREDITS))
+    Stock.is_lean = True
 
 
 # By default a daemon on two cores has one gRPC thread, which hides what goes wrong between several.

@@ -2,6 +2,7 @@
 
 import contextlib
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 from harness.members import Cluster
@@ -18,10 +19,15 @@ def settled_cluster(count=3, *flags, **options):
 
 
 class Load:
-    """Calls each function again and again, on a thread of its own. `counts` says how often each has returned."""
+    """Calls each function again and again, on a thread of its own. `counts` says how often each has returned.
 
-    def __init__(self, *functions):
+    A load that `rests` is at full speed only around each `wait_for_progress`, which is where a test puts its faults. At
+    other times it pauses between calls, since it would otherwise take all cores for as long as a cluster settles.
+    """
+
+    def __init__(self, *functions, rests=False):
         self.counts, self._stop = [0] * len(functions), threading.Event()
+        self._rests, self._busy_until = rests, 0
         self._threads = ThreadPoolExecutor(len(functions))
         self._futures = [self._threads.submit(self._repeat, *numbered) for numbered in enumerate(functions)]
 
@@ -29,9 +35,12 @@ class Load:
         while not self._stop.is_set():
             function()
             self.counts[index] += 1
+            if self._rests and time.monotonic() > self._busy_until:
+                time.sleep(0.01)
 
     def wait_for_progress(self, calls=3):
         def has_progressed():
+            self._busy_until = time.monotonic() + 0.2
             for future in self._futures:
                 if future.done():
                     future.result()

@@ -30,7 +30,7 @@ def counting(cluster, tls=None):
         least = len(answered)
         assert table.pull(KEYS).min() >= least
 
-    with Load(add, add, read) as load:
+    with Load(add, add, read, rests=True) as load:
         load.wait_for_progress()
         yield load
         load.wait_for_progress()

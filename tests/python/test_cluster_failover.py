@@ -55,7 +55,7 @@ def test_every_kind_of_call_counts_once(cluster, upheaval):
 
         steps = []
         add_one(started, KEYS)
-        with Load(step, push_twice, add, add, upkeep) as load:
+        with Load(step, push_twice, add, add, upkeep, rests=True) as load:
             load.wait_for_progress()
             upheaval(cluster, cluster.running[0], load.wait_for_progress)
             load.wait_for_progress()

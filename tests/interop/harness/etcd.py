@@ -127,7 +127,7 @@ class Etcd:
             if self._machine:
                 node.process.wait_for_log("ready to serve client requests")
             else:
-                wait_for(node.is_serving, "etcd to serve")
+                wait_for(node.is_serving, "etcd to serve", pause=0.02)
 
     def kill(self):
         for node in self.nodes:

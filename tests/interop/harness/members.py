@@ -115,7 +115,7 @@ class Cluster(contextlib.ExitStack):
             present = {other["address"] for other in report.get("members", []) if other["state"] != "down"}
             return report.get("is_settled") and present == set(self.addresses)
 
-        wait_for(lambda: all(map(sees_it_settled, self.running)), "the cluster to settle", timeout)
+        wait_for(lambda: all(map(sees_it_settled, self.running)), "the cluster to settle", timeout, pause=0.1)
 
     def _stop_all(self, error_type, *_):
         if error_type:

@@ -32,12 +32,12 @@ def free_addresses(count):
     return [f"127.0.0.1:{reservation.getsockname()[1]}" for reservation in sockets]
 
 
-def wait_for(condition, what, timeout=60):
-    """Polls until `condition` gives something true, and returns that."""
+def wait_for(condition, what, timeout=60, pause=0.005):
+    """Polls until `condition` gives something true, and returns that. A dear one should have a longer `pause`."""
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         assert time.monotonic() < deadline, f"timed out waiting for {what}"
-        time.sleep(0.005)
+        time.sleep(pause)
     return result
 
 
@@ -144,8 +144,12 @@ class Daemon(Process):
 class Stock(Process):
     """A listening stock TensorFlow task."""
 
+    # The tests make it lean. Benchmarks, which report its memory, start it as users do.
+    is_lean = False
+
     def __init__(self, cluster, job="ps", index=0, *flags, env=None):
         script = Path(__file__).with_name("stock_server.py")
+        flags += ("--lean",) * self.is_lean
         super().__init__([sys.executable, script, *task_flags(cluster, job, index), *flags], env)
         self.address = cluster[job][index]
         try:
