@@ -12,7 +12,6 @@ import tensorflow as tf
 from harness.checkpoints import add_save, merge, restore, save
 from harness.differential import SHAPES, Op
 from harness.graphs import dtype_of
-from harness.jobs import assert_same_as_stock
 from harness.worker import fails_with
 
 DATA = ".data-00000-of-00001"
@@ -270,8 +269,3 @@ def test_other_remote_storage_must_be_mounted(worker, tmp_path, scheme):
     ):
         with fails_with("UNIMPLEMENTED", remote, "mount it"):
             attempt()
-
-
-@pytest.mark.parametrize("job", ["mlp", "checkpoint"])
-def test_job(job):
-    assert_same_as_stock("graph_jobs.py", job)

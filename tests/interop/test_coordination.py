@@ -6,18 +6,12 @@ import pytest
 import tensorflow as tf
 
 from harness.graphs import unique
-from harness.jobs import assert_same_as_stock
 from harness.sequences import Call, Resource, Running
 from harness.tasks import Daemon, wait_for
 from harness.worker import Worker, fails_with
 
 INTS = {"component_types": [tf.int32], "shapes": [[]]}
 SIZE = Call("QueueSizeV2")
-
-
-@pytest.mark.parametrize("job", ["sync", "tables", "errors"])
-def test_graph_job(job):
-    assert_same_as_stock("graph_jobs.py", job)
 
 
 def test_a_critical_section_loses_no_update(worker):

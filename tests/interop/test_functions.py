@@ -7,7 +7,6 @@ import tensorflow as tf
 from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python.framework import op_def_registry
 
-from harness import jobs
 from harness.differential import declarations, disagreement
 from harness.functions import Function, bound, placeholder, type_value
 from harness.graphs import dtype_of, unique
@@ -52,10 +51,6 @@ def call(graph, function, *inputs, op="StatefulPartitionedCall", results=1, **at
 def scaling(graph, factor):
     function = Function(graph, f"times{factor}", x=F)
     return function.returns(function.binary("Mul", "x", function.const(float(factor))))
-
-
-def test_the_functions_job():
-    jobs.assert_same_as_stock("graph_jobs.py", "functions")
 
 
 # ---- Calls ----

@@ -2,9 +2,25 @@
 
 import pytest
 
-from harness.jobs import assert_same_as_stock
+from harness.jobs import differences, run_job, stock_result
+from harness.tasks import Daemon
+
+JOBS = [
+    *("linear", "mlp", "widedeep", "sync", "optimizers"),
+    *("checkpoint", "tables", "sessions", "tensors"),
+    *("control", "functions", "errors"),
+]
 
 
-@pytest.mark.parametrize("job", ["linear", "widedeep", "control", "optimizers", "sessions", "tensors"])
-def test_graph_job(job):
-    assert_same_as_stock("graph_jobs.py", job)
+@pytest.fixture(scope="module")
+def results():
+    """One process runs them all, since starting TensorFlow takes longer than a job does."""
+    return stock_result("graph_jobs.py", *JOBS), run_job(Daemon, "graph_jobs.py", *JOBS)
+
+
+@pytest.mark.parametrize("job", JOBS)
+def test_graph_job(results, job):
+    expected, actual = (result[job] for result in results)
+    assert "failed" not in expected, f"stock: {expected['failed']}"
+    assert "failed" not in actual, f"paramd: {actual['failed']}"
+    assert list(differences(expected, actual)) == []

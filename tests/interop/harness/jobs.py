@@ -21,7 +21,7 @@ def run_job(kind, script, *arguments, ps_tasks=2):
         for index in range(ps_tasks):
             stack.enter_context(kind.in_cluster({"ps": ps, "worker": [worker]}, "ps", index))
         command = [sys.executable, "-B", JOBS / script, *arguments, "--ps", ",".join(ps), "--worker", worker]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=JOB_ENVIRONMENT)
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600, env=JOB_ENVIRONMENT)
         assert done.returncode == 0, done.stderr[-3000:]
     return json.loads(done.stdout.splitlines()[-1])
 
