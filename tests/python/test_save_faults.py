@@ -1,10 +1,12 @@
 """Bad saves, bad paths and full disks get a clear error, and change nothing."""
 
 import contextlib
+import json
 import random
 import resource
 import shutil
 import struct
+import subprocess
 import zlib
 
 import numpy as np
@@ -14,6 +16,7 @@ from numpy.testing import assert_array_equal
 import paramd
 from counting import COUNTING, add_one
 from harness.crashes import Logged
+from harness.tasks import BUILD, wait_for
 from saving import VARIABLES, assert_same_state, cluster, make_model, read_tables, state_of, train
 
 
@@ -206,6 +209,11 @@ def test_a_restore_that_the_log_cannot_take_changes_nothing(trained, root, tmp_p
         assert_same_state(state_of(clients), before)
 
 
+def memory_of(daemon):
+    status = subprocess.check_output([BUILD / "bin/paramctl", "status", "--json", "--target", daemon.address])
+    return json.loads(status)["memory_bytes"]
+
+
 def test_a_full_daemon_saves_and_refuses_a_restore_that_does_not_fit(tmp_path):
     with cluster(1, "--memory-budget", "64MiB") as alone:
         table = paramd.EmbeddingTable(alone, "t", 64, **COUNTING)
@@ -221,6 +229,8 @@ def test_a_full_daemon_saves_and_refuses_a_restore_that_does_not_fit(tmp_path):
             table.remove(np.arange(start, start + 2000))
         paramd.save(alone, tmp_path / "a")
         table.delete()
+        # The thread that has answered may still be freeing the rows.
+        wait_for(lambda: memory_of(alone.daemons[0]) < 8 * 2**20, "the rows to be freed", pause=0.05)
         paramd.restore(alone, tmp_path / "a")
         assert paramd.list_tables(alone)[0].stats.rows == rows - 10_000
 
