@@ -12,10 +12,22 @@ TOOL = "$$(deploy/python-env tools)" -m
 lint-tools:
 	@deploy/install-packages lint
 
-lint: $(patsubst %,build/tidy/%.ok,$(basename $(TIDIED_SOURCES))) lint-layers torch-env | lint-tools ## run the formatters' checks and the linters
+# Each linter has a target of its own, so that `make --keep-going` hears them all.
+LINTERS := lint-types lint-c-format lint-python-format lint-python lint-layers
+.PHONY: $(LINTERS)
+
+lint: $(LINTERS) $(patsubst %,build/tidy/%.ok,$(basename $(TIDIED_SOURCES))) ## run the formatters' checks and the linters
+
+lint-c-format: | lint-tools
 	@clang-format --dry-run -Werror $(C_FILES)
+
+lint-python-format:
 	$(TOOL) ruff format --check -q .
+
+lint-python:
 	$(TOOL) ruff check -q .
+
+lint-types: torch-env
 	$(if $(TYPED_PYTHON),$(TOOL) mypy --strict $(TYPED_PYTHON),@echo "mypy: there is no Python source outside the tests")
 
 lint-layers: ## check that no include runs upward

@@ -43,34 +43,32 @@ $(BUILD)/bin/etcd-tool: $(call objects_of,tests/tools/etcd_tool.c) $(call archiv
 export ASAN_OPTIONS := detect_leaks=1:allocator_may_return_null=1
 export UBSAN_OPTIONS := print_stacktrace=1
 
-.PHONY: test test-unit test-interop test-interop-ops test-interop-rest test-programs test-slow test-asan
+# A sanitised libparamd needs ASan's runtime loaded first.
+PYTHON_TEST_ENV_asan = LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=$(ASAN_OPTIONS):detect_leaks=0:malloc_context_size=0
+INTEROP_PYTEST = PARAMD_BUILD=$(BUILD) tests/run-pytest
+PYTHON_PYTEST = $(PYTHON_TEST_ENV_$(MODE)) PARAMD_BUILD=$(BUILD) TEST_ENV=torch tests/run-pytest
 
-test: ## run the unit and interop tests, installing what they need
-	@$(MAKE) test-programs
-	@$(MAKE) test-unit test-lib
-	@$(MAKE) test-interop
+include tests/parts.mk
+
+.PHONY: test test-unit test-interop test-programs test-slow test-asan
+
+test: test-programs torch-env ## run all suites but the slow ones, installing what they need
+	@$(MAKE) $(RUN_PARTS) $(ALL_PARTS)
 
 test-unit: $(BUILD)/bin/unit-tests ## run the Check suites; CK_RUN_SUITE=NAME picks one
 	$<
 
 test-interop: test-programs ## run the pytest suites against real TensorFlow; ARGS goes to pytest
 ifdef ARGS
-	PARAMD_BUILD=$(BUILD) tests/run-pytest $(ARGS)
+	$(INTEROP_PYTEST) $(ARGS)
 else
-	@$(MAKE) --output-sync=target -j2 test-interop-ops test-interop-rest
+	@$(MAKE) $(RUN_PARTS) $(INTEROP_PARTS)
 endif
-
-# pytest uses one core, and the op cases are nearly half of its work.
-test-interop-ops:
-	PARAMD_BUILD=$(BUILD) tests/run-pytest tests/interop/test_ops.py
-
-test-interop-rest:
-	PARAMD_BUILD=$(BUILD) tests/run-pytest --ignore tests/interop/test_ops.py
 
 test-slow: test-programs ## run the tests that are too long or too large for CI; ARGS goes to pytest
 	tests/run-pytest tests/slow $(ARGS)
 
-test-asan: ## run both under ASan and UBSan
+test-asan: ## run `make test` under ASan and UBSan
 	@$(MAKE) MODE=asan test
 
 .PHONY: test-lib
@@ -79,26 +77,19 @@ test-lib: $(BUILD)/bin/lib-tests $(BUILD)/bin/paramd ## run the Check suites of 
 
 .PHONY: test-python torch-env
 
-# A sanitised libparamd needs ASan's runtime loaded first. PyTorch and pip would only try the same C again, slowly.
-PYTHON_TEST_ENV_asan = LD_PRELOAD=$$($(CC) -print-file-name=libasan.so) ASAN_OPTIONS=$(ASAN_OPTIONS):detect_leaks=0:malloc_context_size=0
-PYTHON_TEST_ARGS_asan = --ignore-glob 'tests/python/test_torch*' --ignore tests/python/test_install.py
-
 torch-env:
 	@deploy/python-env torch >/dev/null
 
 test-python: all torch-env $(BUILD)/bin/faulty-disk.so ## run the tests of the Python package and of embedding tables; ARGS goes to pytest
-	$(PYTHON_TEST_ENV_$(MODE)) PARAMD_BUILD=$(BUILD) TEST_ENV=torch tests/run-pytest tests/python $(PYTHON_TEST_ARGS_$(MODE)) $(ARGS)
-
-test: test-python
+ifdef ARGS
+	$(PYTHON_PYTEST) $(call test_files,tests/python/test_*.py) $(ARGS)
+else
+	@$(MAKE) $(RUN_PARTS) $(PYTHON_PARTS)
+endif
 
 .PHONY: test-tensorflow
 test-tensorflow: all ## run the tests of paramd.tensorflow; ARGS goes to pytest
 	PARAMD_BUILD=$(BUILD) tests/run-pytest tests/tensorflow $(ARGS)
-
-# TensorFlow is not built with the sanitisers, so it cannot load a sanitised op library.
-ifeq ($(MODE),opt)
-test: test-tensorflow
-endif
 
 .PHONY: test-systemd
 test-systemd: deb ## install the package in a container and run its units there; needs root

@@ -6,6 +6,7 @@ SIMULATION_PARTS := $(call objects_of,$(call sources_in,tests/simulation)) $(cal
 SEEDS ?= 10000
 
 $(SIMULATION): $(SIMULATION_PARTS)
+test-programs: $(SIMULATION)
 
 .PHONY: simulate simulate-scale simulate-mutants test-simulation
 
@@ -22,5 +23,3 @@ test-simulation: $(SIMULATION) ## run some hundred seeds of the simulation, and 
 	$< storms 1 500
 	$< scenes 10
 	@$(MAKE) simulate-mutants MUTANTS="no-epoch-check no-lease-wait learner-counts-late"
-
-test: test-simulation

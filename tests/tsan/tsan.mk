@@ -11,13 +11,15 @@ TSAN_SUITES := tests/interop/test_star.py tests/interop/test_native.py \
 	tests/interop/test_bench.py::test_every_workload_runs_and_leaves_nothing_behind \
 	tests/interop/test_collectives.py::test_daemons_end_with_identical_bits
 
-.PHONY: test-tsan test-tsan-interop
+.PHONY: test-tsan test-tsan-interop tsan-programs
 
 test-tsan: ## run the Check suites, and daemons with Star and libparamd, under TSan; ARGS picks other pytest suites
-	@$(MAKE) MODE=tsan $(TSAN_PROGRAMS) build/tsan/bin/unit-tests
-	@$(MAKE) MODE=tsan --output-sync=target test-unit test-lib test-tsan-interop
+	@$(MAKE) MODE=tsan tsan-programs
+	@$(MAKE) MODE=tsan $(RUN_PARTS) test-tsan-interop test-lib test-unit
 
 ifeq ($(MODE),tsan)
+tsan-programs: $(TSAN_PROGRAMS) $(BUILD)/bin/unit-tests
+
 WHOLE_GRPC := $(BUILD)/lib/libgrpc_whole.so
 SUPPRESSIONS := $(BUILD)/suppressions.txt
 WRAPPED_FOR_TSAN := $(shell sed -n 's/^DECLARE_WRAPPED(\(.*\));/\1/p' tests/tsan/grpc_order.c)

@@ -246,7 +246,7 @@ static void take_step(twins *both) {
   }
 }
 
-LOOP_TEST(a_table_on_disk_equals_one_in_memory, 12) {
+LOOP_TEST(a_table_on_disk_equals_one_in_memory, FEWER_UNDER_TSAN(12)) {
   use_disk(_i == 11 ? 0 : TINY_CACHES << _i % 3);
   twins both = {.random = (uint64_t)_i << 32, .config = basic_config()};
   both.config.dtype = _i % 3;

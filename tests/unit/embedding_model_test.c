@@ -200,7 +200,7 @@ static void model_change(model *table, const pd_embedding_change *change) {
 }
 
 // The table starts small, so it is divided on the way, and it is restarted now and then with other stripes.
-LOOP_TEST(a_table_does_what_its_model_does, 6) {
+LOOP_TEST(a_table_does_what_its_model_does, FEWER_UNDER_TSAN(6)) {
   enum { CALLS = 400 };
   uint64_t random = (uint64_t)_i;
   pd_embedding_use_stripes(1U << _i % 5);

@@ -16,6 +16,14 @@ void register_test(const char *file, const TTest *test, int repeats);
   }                                                                \
   static void name(PD_UNUSED int _i)
 
+// For the repeats of a long test that has few threads or none. TSan makes it ten times slower, and needs only
+// some.
+#ifdef __SANITIZE_THREAD__
+#define FEWER_UNDER_TSAN(repeats) (((repeats) + 2) / 3)
+#else
+#define FEWER_UNDER_TSAN(repeats) (repeats)
+#endif
+
 #define TEST(name) LOOP_TEST(name, 1)
 
 // Both consume the status.
