@@ -68,6 +68,13 @@ endif
 test-slow: test-programs ## run the tests that are too long or too large for CI; ARGS goes to pytest
 	tests/run-pytest tests/slow $(ARGS)
 
+.PHONY: test-versions
+test-versions: all ## compare jobs on TensorFlow 1.14, 2.4 and 2.15 with stock; needs micromamba or conda; ARGS goes to pytest
+	PARAMD_BUILD=$(BUILD) tests/run-pytest tests/versions $(ARGS)
+ifndef ARGS
+	PARAMD_BUILD=$(BUILD) TEST_ENV=tf-2.15 tests/run-pytest tests/tensorflow tests/slow/test_coordinated_job.py
+endif
+
 test-asan: ## run `make test` under ASan and UBSan
 	@$(MAKE) MODE=asan test
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 
 import tensorflow as tf
@@ -14,7 +15,10 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--ps", type=lambda text: text.split(","))
 parser.add_argument("--worker", type=lambda text: text.split(","))
 parser.add_argument("--keep-alive", type=int, default=600)
+parser.add_argument("--coordinated", action="store_true", help="turn the coordination service on")
 flags = parser.parse_args()
+if flags.coordinated:
+    os.environ["TF_PSS_ENABLE_COORDINATION_SERVICE"] = "1"
 
 # TensorFlow has no public setting for it.
 context._KEEP_ALIVE_SECS = flags.keep_alive
@@ -66,7 +70,12 @@ def allocate(megabytes):
         ballast.append(tf.Variable(tf.ones([megabytes, 2**18])))
 
 
-COMMANDS = {f.__name__: f for f in (stall, train, join, allocate)} | {
+def failed_tasks():
+    states = context.context().get_task_states([("worker", len(flags.worker)), ("ps", len(flags.ps))])
+    return [str(state) for state in states if state]
+
+
+COMMANDS = {f.__name__: f for f in (stall, train, join, allocate, failed_tasks)} | {
     "save": checkpoint.write,
     "restore": lambda path: bool(checkpoint.read(path).assert_consumed()),
 }
@@ -74,6 +83,8 @@ for line in sys.stdin:
     name, *arguments = json.loads(line)
     try:
         answer = COMMANDS[name](*arguments)
+    except cluster_coordinator.PSUnavailableError:
+        answer = {"error": "PSUnavailableError"}
     except tf.errors.OpError as error:
         answer = {"error": type(error).__name__, "is_ps_failure": cluster_coordinator._is_ps_failure(error)}
     print(json.dumps(answer), flush=True)

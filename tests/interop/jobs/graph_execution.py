@@ -6,6 +6,8 @@ import numpy as np
 import tensorflow.compat.v1 as tf
 from job_support import VARIABLE_KINDS, check, digests, linear_model, outcome, regression_batches
 
+FUNCTIONS_SPAN_TASKS = not tf.__version__.startswith("1.")
+
 
 def control(cluster):
     """cond, case and while_loop over ps variables, so dead tensors cross the network"""
@@ -48,7 +50,7 @@ def control(cluster):
                 tf.reduce_sum(power), var_list=[scale]
             ),
         }
-        if use_resource:  # This is always built from functions, which take no ref variables.
+        if use_resource and FUNCTIONS_SPAN_TASKS:  # This is always built from functions, which take no ref variables.
             fetches["switch_case"] = tf.switch_case(count, [lambda: add([4.0, 4.0]), lambda: scale * 2, lambda: zeros])
         with cluster.session() as session:
             session.run(tf.global_variables_initializer())
@@ -59,11 +61,10 @@ def control(cluster):
             return {**values, "variables": digests(session)}
 
     result = {}
-    for name, select_version, use_resource in (
-        ("v1_ref", tf.disable_control_flow_v2, False),
-        ("v1_resource", tf.disable_control_flow_v2, True),
-        ("v2_resource", tf.enable_control_flow_v2, True),
-    ):
+    kinds = [("v1_ref", tf.disable_control_flow_v2, False), ("v1_resource", tf.disable_control_flow_v2, True)]
+    if FUNCTIONS_SPAN_TASKS:
+        kinds.append(("v2_resource", tf.enable_control_flow_v2, True))
+    for name, select_version, use_resource in kinds:
         select_version()
         with cluster.graph(), tf.variable_scope(name):
             result[name] = run(use_resource)

@@ -195,7 +195,9 @@ def sessions(cluster):
 
         with cluster.session() as session:
             result["ps_devices"] = sorted(
-                device.name for device in session.list_devices() if device.name.startswith("/job:ps")
+                device.name
+                for device in session.list_devices()
+                if device.name.startswith("/job:ps") and device.device_type != "XLA_CPU"  # which 1.14 has
             )
             session.run(initialise)
         with cluster.session(isolate_session_state=True) as session:

@@ -1,20 +1,23 @@
 """What the ParameterServerStrategy jobs share. A job runs some of its cases, and prints their results as JSON."""
 
 import argparse
+import importlib.util
 import json
 import os
 import sys
 import tempfile
 import traceback
 
-os.environ["TF_USE_LEGACY_KERAS"] = "1"
+# Up to 2.15, tf.keras is Keras 2 by itself.
+if importlib.util.find_spec("tf_keras"):
+    os.environ["TF_USE_LEGACY_KERAS"] = "1"
 
 import numpy as np
 import tensorflow as tf
-import tf_keras as keras
 
 from harness.tasks import free_addresses
 
+keras = tf.keras
 VOCABULARY, BATCH, BATCHES = 53, 8, 4
 
 
