@@ -118,7 +118,6 @@ def lay_out_programs(folder):
             (programs / path.name).symlink_to(path)
     (programs / "etcd").symlink_to(etcd_program())
     scripts = {"paramd": START.format(paramd=BUILD / "bin/paramd"), "stop-paramd": STOP}
-    scripts["apt"] = '#!/bin/sh\nshift && exec dpkg-query --show "$@"\n'  # the build has installed the right ones
     if SANITIZED:
         scripts["cc"] = '#!/bin/sh\nexec gcc -fsanitize=address,undefined "$@"\n'
     for name, text in scripts.items():
