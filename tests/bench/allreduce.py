@@ -13,6 +13,7 @@ import statistics
 import subprocess
 import tempfile
 
+import results
 from harness.groups import Cluster
 from harness.tasks import BUILD, Daemon, Stock
 
@@ -57,6 +58,8 @@ def main() -> None:
         }
         rounds = [{name: run() for name, run in runs.items()} for _ in range(args.rounds)]
 
+    for index, size in enumerate(sizes):
+        results.save("allreduce", str(size), ({name: figures[name][index] for name in runs} for figures in rounds))
     print(f"| {args.members} members, µs | " + " | ".join(f"{size / 1024:,g} KiB" for size in sizes) + " |")
     print("|---" * (len(sizes) + 1) + "|")
     for name in runs:

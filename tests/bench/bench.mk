@@ -1,17 +1,22 @@
 # Benchmarks. ARGS goes to the script, which takes --help.
 
-BENCH = PYTHONPATH=tests/interop "$$(deploy/python-env tf)" -B
+BENCH = PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B
+FLOORS := $(BUILD)/bin/floor $(BUILD)/bin/rows-floor
 .PHONY: bench-disk bench-rocksdb bench bench-graph bench-native bench-growth bench-scale bench-allreduce bench-checkpoint
 .PHONY: bench-embedding bench-tables bench-snapshot bench-wal bench-saves bench-strategy bench-transfer bench-observe screenshot
-.PHONY: bench-serving bench-serving-auc
+.PHONY: bench-serving bench-serving-auc bench-report bench-torch
 
-bench: all $(BUILD)/bin/floor $(BUILD)/bin/gloo-allreduce ## measure paramd, stock TensorFlow and the floors, and draw the chart
+bench: all $(FLOORS) $(BUILD)/bin/gloo-allreduce $(BUILD)/bin/serving-clients.so
+bench: ## run the main benchmarks and draw the chart; ARGS picks parts, and --publish updates the manual
 	$(BENCH) tests/bench/overview.py $(ARGS)
 
-bench-graph: all ## only the graph-mode part of that
+bench-report: ## print the tables and draw the chart again from the last results; ARGS=--publish updates the manual
+	PYTHONPATH=tests/interop python3 -B tests/bench/report.py $(ARGS)
+
+bench-graph: all $(FLOORS) ## compare the CPU of a ps with stock TensorFlow's, in graph mode
 	$(BENCH) tests/bench/cost.py $(ARGS)
 
-bench-native: all $(BUILD)/bin/floor ## only the gRPC and Star part
+bench-native: all $(FLOORS) ## the same for calls through paramd.v1 and Star
 	$(BENCH) tests/bench/native.py $(ARGS)
 
 bench-growth: all ## measure cost with more clients, larger graphs, more threads and large neighbours
@@ -27,23 +32,26 @@ bench-checkpoint: all ## compare saving and restoring 1 GiB with a stock TensorF
 	$(BENCH) tests/bench/checkpoint.py $(ARGS)
 
 bench-embedding: all ## measure an embedding table's CPU, memory and pauses; ARGS picks cpu, growth or small
-	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B tests/bench/embedding.py $(ARGS)
+	$(BENCH) tests/bench/embedding.py $(ARGS)
 
 bench-tables: all ## compare the CPU of a step on embedding tables with a bare server's; ARGS picks one, many or small
-	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B tests/bench/tables.py $(ARGS)
+	$(BENCH) tests/bench/tables.py $(ARGS)
+
+bench-torch: all ## compare the CPU of a PyTorch step on embedding tables with that of a local model
+	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env torch)" -B tests/bench/torch_step.py $(ARGS)
 
 .PHONY: bench-failover
 bench-failover: all ## measure pauses in failovers and moves, and what copies cost; ARGS picks pauses or cpu
-	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B tests/bench/failover.py $(ARGS)
+	$(BENCH) tests/bench/failover.py $(ARGS)
 
 bench-snapshot: all ## measure how a snapshot of 2 GiB delays calls under sparse load
 	$(BENCH) tests/bench/snapshot.py $(ARGS)
 
 bench-wal: all ## measure pushes with and without the write-ahead log, and its replay
-	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B tests/bench/wal.py $(ARGS)
+	$(BENCH) tests/bench/wal.py $(ARGS)
 
 bench-disk: all ## train a table on disk that is four times the memory budget, beside one in memory
-	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B tests/bench/disk.py $(ARGS)
+	$(BENCH) tests/bench/disk.py $(ARGS)
 
 ROCKSDB ?= /usr
 bench-rocksdb: ## measure what those rows would cost in RocksDB; ROCKSDB is the prefix where it is installed
@@ -54,10 +62,10 @@ bench-rocksdb: ## measure what those rows would cost in RocksDB; ROCKSDB is the 
 		$(BUILD)/bin/rocksdb-rows "$$folder/16" 3376546 128 && $(BUILD)/bin/rocksdb-rows "$$folder/64" 988712 512
 
 bench-saves: all ## measure saving and restoring, and the longest call during a save
-	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B tests/bench/saves.py $(ARGS)
+	$(BENCH) tests/bench/saves.py $(ARGS)
 
 bench-serving: all $(BUILD)/bin/serving-clients.so ## compare a follower's reads with Valkey's, and measure its lag; ARGS picks reads or lag
-	PYTHONPATH=tests/interop:client/python "$$(deploy/python-env tf)" -B tests/bench/serving.py $(ARGS)
+	$(BENCH) tests/bench/serving.py $(ARGS)
 
 bench-serving-auc: all ## compare the AUC of followers of each dtype on UCI Adult; ARGS is the data set's folder
 	PYTHONPATH=client/python "$$(deploy/python-env torch)" -B tests/python/follower_adult.py $(ARGS)
@@ -82,7 +90,9 @@ screenshot: all ## take the picture of the status page again
 # ---- Programs to compare with ----
 
 $(BUILD)/bin/floor: $(call objects_of,tests/bench/floor.c) $(call archives_of,server/net server/base common)
-$(BUILD)/bin/floor $(BUILD)/bin/paramd-unobserved: private GRPC = $(STATIC_GRPC) $(JOIN_BURSTS)
+$(BUILD)/bin/rows-floor: $(call objects_of,tests/bench/rows_floor.c) $(call archives_of,server/net server/base common)
+$(call objects_of,tests/bench/rows_floor.c): FILE_FLAGS := -O3 -march=native -ffp-contract=fast
+$(FLOORS) $(BUILD)/bin/paramd-unobserved: private GRPC = $(STATIC_GRPC) $(JOIN_BURSTS)
 
 $(BUILD)/bin/serving-clients.so: $(call objects_of,tests/bench/serving_clients.c) | all
 	@echo "  LINK $@"

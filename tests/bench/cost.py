@@ -13,6 +13,7 @@ import itertools
 import numpy as np
 import tensorflow as tf
 
+from floors import FLOORS
 from harness.tasks import Daemon, Stock, free_addresses
 from harness.worker import Worker, message
 from measure import Comparison, parse_options, stepping
@@ -138,7 +139,12 @@ def compare(name, options):
             ps = stack.enter_context(kind.in_cluster(cluster))
             worker = tf.distribute.Server(cluster, job_name="worker", task_index=0)
             contenders[label] = stepping(ps, stack.enter_context(WORKLOADS[name](ps, worker, cluster)))
-        return Comparison(f"TensorFlow {name}", contenders, options)
+        if name in FLOORS:
+            contenders["floor"] = stack.enter_context(FLOORS[name]("grpc"))
+        result = Comparison(f"TensorFlow {name}", contenders, options)
+    result.save("graph", name)
+    if name in FLOORS:
+        print(f"  paramd costs {result.ratio('paramd', 'floor'):.2f} times the floor, a bare gRPC server")
 
 
 if __name__ == "__main__":

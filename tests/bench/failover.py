@@ -15,6 +15,7 @@ import tempfile
 import numpy as np
 
 import paramd
+import results
 from harness import storm
 from harness.members import Cluster
 from harness.tasks import Daemon
@@ -34,6 +35,8 @@ def pauses(args):
                 upheaval(site, member, lambda seen=seen: seen.append(site.load.wait_for_progress()))
                 site.cluster.wait_until_settled()
                 seconds.append(max(*seen, site.load.wait_for_progress()))
+    names = [upheaval.__name__ for upheaval in longest]
+    results.save("failover", "pauses", (dict(zip(names, seconds)) for seconds in zip(*longest.values())))
     for upheaval, seconds in longest.items():
         print(f"{upheaval.__name__:8} longest call: median {np.median(seconds):.2f} s, worst {max(seconds):.2f} s")
 

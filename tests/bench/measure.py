@@ -7,7 +7,8 @@ import statistics
 import subprocess
 import time
 
-from harness.tasks import BUILD, Process
+import results
+from harness.tasks import BUILD
 
 
 @dataclasses.dataclass
@@ -19,7 +20,7 @@ class Sample:
     resident_mb: float
 
 
-def _sample(server, cpu_seconds, latencies):
+def sample_of(server, cpu_seconds, latencies):
     latencies = sorted(latencies)
     p50, p99 = (latencies[int(len(latencies) * fraction)] * 1e6 for fraction in (0.5, 0.99))
     return Sample(cpu_seconds / len(latencies) * 1e6, len(latencies) / sum(latencies), p50, p99, server.memory_mb())
@@ -35,7 +36,7 @@ def stepping(server, step):
         while times[-1] - times[0] < seconds:
             step()
             times.append(time.monotonic())
-        return _sample(server, server.cpu_seconds() - cpu, (b - a for a, b in zip(times, times[1:])))
+        return sample_of(server, server.cpu_seconds() - cpu, (b - a for a, b in zip(times, times[1:])))
 
     return run
 
@@ -61,22 +62,6 @@ def loading(server, *flags):
     return run
 
 
-class Floor(Process):
-    """A bare echo server, "tcp" or "grpc". It is a contender."""
-
-    def __init__(self, protocol):
-        super().__init__([BUILD / "bin/floor", "serve", protocol])
-        self._client = [BUILD / "bin/floor", "call", protocol, self.wait_for_log(r"listening on .*:(\d+)\n")[1]]
-
-    def __call__(self, seconds):
-        cpu = self.cpu_seconds()
-        output = subprocess.check_output([*self._client, str(seconds)])
-        return _sample(self, self.cpu_seconds() - cpu, (int(line) / 1e9 for line in output.split()))
-
-    def stop(self):
-        self.kill()
-
-
 class Comparison:
     """Measures named contenders and prints their medians. The first is what the others are compared with."""
 
@@ -88,6 +73,15 @@ class Comparison:
             cpu, rate, p50, p99, resident = (self.median(name, field.name) for field in dataclasses.fields(Sample))
             ratio = self.ratio(first, name)
             print(f"  {name:22}{cpu:10.1f}{ratio:8.2f}{rate:12.0f}{p50:10.0f}{p99:10.0f}{resident:7.0f}", flush=True)
+
+    def save(self, part, workload):
+        """Saves each contender's CPU time under its name, and its memory under "NAME MB"."""
+        rounds = [
+            {name: sample.cpu_us for name, sample in samples.items()}
+            | {f"{name} MB": sample.resident_mb for name, sample in samples.items()}
+            for samples in self._rounds
+        ]
+        results.save(part, workload, rounds)
 
     def median(self, name, field="cpu_us"):
         return statistics.median(getattr(samples[name], field) for samples in self._rounds)

@@ -2,8 +2,9 @@
 
 import contextlib
 
+from floors import FLOORS
 from harness.tasks import Daemon, Stock
-from measure import Comparison, Floor, loading, parse_options
+from measure import Comparison, loading, parse_options
 
 WORKLOADS = ["echo", "counter", "chain", "many", "sparse", "rows", "dense", "bulk"]
 
@@ -15,13 +16,12 @@ def compare(name, options):
         contenders = {label: loading(task, "--workload", name, "--via", via) for label, (task, via) in paths.items()}
         if name == "echo":
             contenders["Star, 64 in flight"] = loading(daemon, "--in-flight", 64)
-            contenders["bare gRPC echo"] = stack.enter_context(Floor("grpc"))
-            contenders["bare TCP echo"] = stack.enter_context(Floor("tcp"))
+        if name in FLOORS:
+            contenders["floor"] = stack.enter_context(FLOORS[name]("tcp"))
         result = Comparison(f"native {name}", contenders, options)
-    if name == "echo":
-        for path, floor in [("gRPC", "gRPC"), ("Star", "TCP"), ("Star, 64 in flight", "TCP")]:
-            print(f"  {path}: {result.ratio(path, f'bare {floor} echo'):.2f} times the bare {floor} echo")
-    return result
+    result.save("native", name)
+    if name in FLOORS:
+        print(f"  Star costs {result.ratio('Star', 'floor'):.2f} times the floor, a bare TCP server")
 
 
 if __name__ == "__main__":

@@ -1,48 +1,61 @@
-"""Measures paramd, stock TensorFlow and the floors in one run, and draws the chart in build/cost.svg."""
+"""Runs the main benchmarks, each in a process of its own, and then reports their results (see report.py).
 
+    make bench ARGS="[--quick] [--publish] [PART ...]"
+
+Parts that are not named keep the results of their last run.
+"""
+
+import argparse
 import subprocess
 import sys
+import time
 from pathlib import Path
 
-import chart
-import cost
-import native
-from harness.tasks import BUILD
-from measure import parse_options
+from harness.tasks import ROOT
+from report import report
 
-UNCHANGED_CODE = {
-    "counter": "One scalar update",
-    "dense": "Adam on one 4 MiB variable",
-    "many": "Adam on 100 small variables",
-    "sparse": "Adagrad on 4,096 embedding rows",
+ONE_ROUND = "--rounds 1"
+ONE_SHORT_ROUND = "--rounds 1 --seconds 0.1"
+# A part's Python environment, its script with the arguments, and the arguments that --quick adds.
+PARTS = {
+    "tables": ("tf", "tables.py", ONE_ROUND),
+    "torch": ("torch", "torch_step.py", ONE_ROUND),
+    "keras": ("tf", "keras_step.py", ONE_SHORT_ROUND),
+    "serving": ("tf", "serving.py reads", ONE_ROUND),
+    "failover": ("tf", "failover.py pauses --rounds 3", ONE_ROUND),
+    "strategy": ("tf", "strategy.py adagrad", ONE_SHORT_ROUND),
+    "graph": ("tf", "cost.py --seconds 1", ONE_SHORT_ROUND),
+    "native": ("tf", "native.py --seconds 0.7", ONE_SHORT_ROUND),
+    "allreduce": ("tf", "allreduce.py --sizes 4096,16777216 --seconds 0.7", ONE_SHORT_ROUND),
+    "checkpoint": ("tf", "checkpoint.py --rounds 3 sparse", f"{ONE_ROUND} --mib 16"),
 }
-ON_STAR = {
-    "echo": "A scalar in and out",
-    "many": "Push and pull 100 small variables",
-    "rows": "Push and pull 4,096 embedding rows",
-    "bulk": "4 MiB in and out",
-}
-# Each needs a process of its own.
-SCRIPTS = {"strategy": ["adagrad"], "allreduce": [], "checkpoint": []}
+
+
+def run_part(name, is_quick):
+    """Returns whether it succeeded."""
+    environment, command, quick_arguments = PARTS[name]
+    script, *arguments = command.split() + (quick_arguments.split() if is_quick else [])
+    python = subprocess.check_output([ROOT / "deploy/python-env", environment], text=True).strip()
+    print(f"\n==== {name}: {script} {' '.join(arguments)}", flush=True)
+    start = time.monotonic()
+    code = subprocess.call([python, "-B", Path(__file__).with_name(script), *arguments])
+    print(f"==== {name} {'failed after' if code else 'took'} {time.monotonic() - start:.0f} s", flush=True)
+    return code == 0
 
 
 def main():
-    options = parse_options(__doc__, ["graph", "native", *SCRIPTS])
-    groups = {}
-    if "graph" in options.names:
-        results = {name: cost.compare(name, options) for name in cost.WORKLOADS}
-        bars = {label: results[name].ratio("stock", "paramd") for name, label in UNCHANGED_CODE.items()}
-        groups["A TensorFlow training step, unchanged"] = bars
-    if "native" in options.names:
-        results = {name: native.compare(name, options) for name in native.WORKLOADS}
-        groups["A call on the Star path"] = {
-            label: results[name].ratio("stock", "Star") for name, label in ON_STAR.items()
-        }
-    if groups:
-        (BUILD / "cost.svg").write_text(chart.draw(groups))
-    for name in filter(options.names.__contains__, SCRIPTS):
-        print(f"\n{name}", flush=True)
-        subprocess.run([sys.executable, "-B", Path(__file__).with_name(f"{name}.py"), *SCRIPTS[name]], check=True)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", default=list(PARTS), help=" ".join(PARTS))
+    choice = parser.add_mutually_exclusive_group()
+    choice.add_argument("--quick", action="store_true", help="only check that the parts run; the figures are rough")
+    choice.add_argument("--publish", action="store_true", help="update the manual's figures and chart")
+    args = parser.parse_args()
+    if unknown := set(args.parts) - set(PARTS):
+        parser.error(f"unknown: {' '.join(sorted(unknown))}")
+    failed = [name for name in args.parts if not run_part(name, args.quick)]
+    report(args.publish and not failed)
+    if failed:
+        sys.exit(f"These parts failed, so their figures are old or missing, and nothing was published: {failed}")
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ import time
 import numpy as np
 
 import paramd
+import results
 from harness.members import Cluster
 from harness.tasks import BUILD, ROOT, Daemon, Process, free_addresses
 from tables import cpu_seconds, make_batches
@@ -106,6 +107,7 @@ def measure_reads(servers, batch, rounds):
             assert read(fd, ctypes.byref(work)) == 0
             costs[index, round_] = (cpu_seconds(pid) - before) / calls * 1e6
         np.testing.assert_array_equal(outs[0], outs[1])
+    saved = [{} for _ in range(rounds)]
     for name, cost, nanoseconds in zip(servers, costs[:, 1:], times[:, 1:]):
         (client, server), (p50, p99) = np.median(cost, axis=0), np.percentile(nanoseconds, [50, 99]) / 1000
         server_share = np.median(cost[:, 1] / costs[1, 1:, 1])
@@ -115,6 +117,9 @@ def measure_reads(servers, batch, rounds):
             f" {server_share:.2f}, both {share:.2f}; p50 {p50:5.0f} us, p99 {p99:5.0f} us",
             flush=True,
         )
+        for figures, cost_of_round, latencies in zip(saved, cost, nanoseconds):
+            figures |= {name: cost_of_round.sum(), f"{name} p99": np.percentile(latencies, 99) / 1000}
+    results.save("serving", f"batch{batch}", saved)
 
 
 def compare_reads(rounds):

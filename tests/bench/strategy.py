@@ -17,6 +17,7 @@ import numpy as np
 import tensorflow as tf
 import tf_keras as keras
 
+import results
 from harness.tasks import Daemon, Stock, free_addresses
 
 ROWS, WIDTH, BATCH, IDS = 1_000_000, 64, 256, 16
@@ -97,6 +98,7 @@ def main():
                     for _ in range(args.rounds)
                 ]
             )
+            results.save("strategy", name, ({"stock": stock, "paramd": ours} for stock, ours in rounds[:, :, 0]))
             (cpu, wall), share = np.median(rounds, axis=0).T, np.median(rounds[:, 1, 0] / rounds[:, 0, 0])
             print(f"{name:16}{cpu[0]:10.0f}{cpu[1]:10.0f}{share:8.0%}{wall[0]:10.0f}{wall[1]:10.0f}", flush=True)
     os._exit(0)  # the coordinator's threads would wait for the tasks to come back
