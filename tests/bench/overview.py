@@ -6,11 +6,13 @@ Parts that are not named keep the results of their last run.
 """
 
 import argparse
+import re
 import subprocess
 import sys
 import time
 from pathlib import Path
 
+import results
 from harness.tasks import ROOT
 from report import report
 
@@ -31,6 +33,16 @@ PARTS = {
 }
 
 
+def run_keras(command):
+    """That script prints its medians as a table in milliseconds, and they are saved as one round."""
+    done = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
+    print(done.stdout, end="")
+    if not done.returncode:
+        heading, *rows = (re.split(r" {2,}", line) for line in done.stdout[done.stdout.index("ms a") :].splitlines())
+        results.save("keras", "step", [{row[0]: float(row[heading.index("all")]) * 1000 for row in rows}])
+    return done.returncode
+
+
 def run_part(name, is_quick):
     """Returns whether it succeeded."""
     environment, command, quick_arguments = PARTS[name]
@@ -38,7 +50,8 @@ def run_part(name, is_quick):
     python = subprocess.check_output([ROOT / "deploy/python-env", environment], text=True).strip()
     print(f"\n==== {name}: {script} {' '.join(arguments)}", flush=True)
     start = time.monotonic()
-    code = subprocess.call([python, "-B", Path(__file__).with_name(script), *arguments])
+    run = run_keras if name == "keras" else subprocess.call
+    code = run([python, "-B", Path(__file__).with_name(script), *arguments])
     print(f"==== {name} {'failed after' if code else 'took'} {time.monotonic() - start:.0f} s", flush=True)
     return code == 0
 

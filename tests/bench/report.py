@@ -45,9 +45,11 @@ def headline():
     for label, rounds, show, ours, others in [
         ("A PyTorch step on 26 tables, client and daemon", load("torch", "train2048"), milliseconds, "paramd",
          {"local": "with local `EmbeddingBag`s"}),
+        ("A Keras step on 26 tables, all tasks", load("keras", "step"), milliseconds, "layers",
+         {"stock": "on stock TensorFlow"}),
         ("Serving 256 rows from each of 26 tables, client and server", load("serving", "batch256"), milliseconds,
          "follower", {"Valkey": "on Valkey"}),
-        ("The ps in an unchanged Keras step", load("strategy", "adagrad"), milliseconds, "paramd",
+        ("The ps alone, in an unchanged Keras job's step", load("strategy", "adagrad"), milliseconds, "paramd",
          {"stock": "on stock TensorFlow"}),
         ("The server in the smallest call", load("native", "echo"), microseconds, "Star",
          {"floor": "for a bare TCP echo", "stock": "on stock TensorFlow"}),
@@ -73,8 +75,15 @@ def torch():
 
 
 def keras():
-    yield ["Step", "paramd, µs", "Stock, µs", "Ratio"]
-    yield ["All processes", *costs_and_ratio(load("keras", "step"), "paramd", "stock")]
+    rounds = load("keras", "step")
+    yield ["Embeddings", "CPU, µs", "Over stock"]
+    for name, label in {
+        "stock": "Keras's, on a stock ps",
+        "paramd ps": "Keras's, with paramd as the ps",
+        "layers": "paramd's layers",
+        "no tables": "None, as a floor",
+    }.items():
+        yield [label, whole(rounds.median(name)), short(rounds.ratio(name, "stock"))]
 
 
 def serving():
@@ -176,8 +185,8 @@ PANELS = [
                       load("torch", "train2048"), "paramd", {"local": "Local PyTorch"}),
     lambda: cpu_panel("Pulling and pushing those tables", "CPU of client and server, 2,048 ids each",
                       load("tables", "many"), "paramd", {"floor": "Bare C server"}),
-    lambda: cpu_panel("A whole Keras step on paramd's tables", "CPU of all processes",
-                      load("keras", "step"), "paramd", {"stock": "Stock TensorFlow"}),
+    lambda: cpu_panel("A whole Keras step with 26 tables", "CPU of all tasks, with paramd's layers, batch 256",
+                      load("keras", "step"), "layers", {"stock": "Stock TensorFlow", "no tables": "No tables at all"}),
     lambda: cpu_panel("The ps of an unchanged Keras job", "CPU of the ps for a step, 1M x 64 embedding",
                       load("strategy", "adagrad"), "paramd", {"stock": "Stock TensorFlow"}),
     lambda: cpu_panel("Serving from 26 tables", "CPU of client and server, 256 ids each",
