@@ -9,9 +9,8 @@ from measure import Comparison, loading, parse_options
 WORKLOADS = ["echo", "counter", "chain", "many", "sparse", "rows", "dense", "bulk"]
 
 
-def compare(name, options):
+def compare(name, stock, daemon, options):
     with contextlib.ExitStack() as stack:
-        stock, daemon = stack.enter_context(Stock.alone()), stack.enter_context(Daemon.alone())
         paths = {"stock": (stock, "worker"), "gRPC": (daemon, "grpc"), "Star": (daemon, "star")}
         contenders = {label: loading(task, "--workload", name, "--via", via) for label, (task, via) in paths.items()}
         if name == "echo":
@@ -24,7 +23,12 @@ def compare(name, options):
         print(f"  Star costs {result.ratio('Star', 'floor'):.2f} times the floor, a bare TCP server")
 
 
+def main():
+    options = parse_options(__doc__, WORKLOADS)
+    with Stock.alone() as stock, Daemon.alone() as daemon:
+        for name in options.names:
+            compare(name, stock, daemon, options)
+
+
 if __name__ == "__main__":
-    given = parse_options(__doc__, WORKLOADS)
-    for workload in given.names:
-        compare(workload, given)
+    main()
