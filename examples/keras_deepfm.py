@@ -54,7 +54,7 @@ def read_adult(path: Path) -> Examples:
 
 
 def make_optimizer() -> Any:
-    return keras.optimizers.Adagrad(RATE, initial_accumulator_value=1e-3)
+    return keras.optimizers.Adagrad(RATE, initial_accumulator_value=0.01)
 
 
 def open_tables(daemons: list[str], fields: list[str], prefix: str = "deepfm") -> dict[str, paramd.EmbeddingTable]:
@@ -95,7 +95,7 @@ def killing(member: Any, step: int) -> Any:
     """A callback that kills a member of the cluster before that step of the training."""
     steps_left = iter(range(step, -1, -1))
 
-    def before_step(*_: object) -> None:
+    def before_step(batch: int, logs: object = None) -> None:
         if next(steps_left, None) == 0:
             print(f"Killing the member at {member.address}", flush=True)
             member.kill()

@@ -13,9 +13,9 @@ from harness.tasks import ROOT, environment
 
 
 @pytest.mark.parametrize("kind", ["mirrored", "multi_worker", "parameter_server"])
-def test_all_recipes_under_a_strategy(monkeypatch, kind):
+def test_all_recipes_under_a_strategy(monkeypatch, tmp_path, kind):
     monkeypatch.syspath_prepend(ROOT / "tests/tensorflow")
-    importlib.import_module("keras_strategies").run_job(kind, "all")
+    importlib.import_module("keras_strategies").run_job(kind, tmp_path, "all")
 
 
 def test_the_example_trains_through_a_kill():

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from harness.tasks import ROOT, Daemon, Process, free_addresses
 
-KINDS = ["mirrored", "multi_worker", "parameter_server"]
 WORKER = """
 import tensorflow as tf, paramd.tensorflow
 resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
@@ -26,13 +25,13 @@ class Python(Process):
         self.kill()
 
 
-def run_job(kind, *extent):
+def run_job(kind, folder, *extent):
     """The tables are on the daemon that is also the job's ps."""
     ps, chief, *workers = free_addresses(4)
     cluster = {"ps": [ps], "chief": [chief], "worker": workers[:1]}
-    command = [Path(__file__).with_name("keras_strategy_job.py"), kind, ps, kind, *extent]
+    command = [Path(__file__).with_name("keras_strategy_job.py"), kind, ps, folder, *extent]
     with contextlib.ExitStack() as stack:
-        stack.enter_context(Daemon.in_cluster(cluster))
+        stack.enter_context(Daemon.in_cluster(cluster, "ps", 0, "--file-root", folder))
         if kind == "parameter_server":
             stack.enter_context(Python("-c", WORKER, cluster=cluster, job="worker"))
             tasks = [{"cluster": cluster, "job": "chief"}]

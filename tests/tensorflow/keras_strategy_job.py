@@ -1,6 +1,6 @@
 """One process of a job under a strategy. It trains with local embeddings and on tables, and fails if they differ.
 
-    keras_strategy_job.py mirrored|multi_worker|parameter_server DAEMONS TABLE_PREFIX [all]
+    keras_strategy_job.py mirrored|multi_worker|parameter_server DAEMONS FOLDER [all]
 
 TF_CONFIG has the cluster. Without `all`, it runs one recipe for each Keras.
 """
@@ -15,12 +15,12 @@ from keras_sides import KERASES, Side, compare, dataset, gradients_of, is_keras_
 
 import paramd
 
-kind, daemons, prefix, *extent = sys.argv[1:]
+kind, daemons, folder, *extent = sys.argv[1:]
 numbers = itertools.count()
 
 
 def new_table(dim, **options):
-    return paramd.EmbeddingTable(daemons, f"{prefix}_{next(numbers)}", dim, **options)
+    return paramd.EmbeddingTable(daemons, f"table{next(numbers)}", dim, **options)
 
 
 def make_strategy():
@@ -81,6 +81,25 @@ def own_loop(name, **options):
     return script
 
 
+def roll_back(side):
+    with strategy.scope():
+        optimizer = side.optimizer("Adagrad")
+        model = side.model(optimizer)
+        model.compile(optimizer, "mse")
+    checkpoint, path = tf.train.Checkpoint(model=model), f"{folder}/{os.getpid()}"
+
+    def train_and_go_back(go_back):
+        model.fit(dataset(2).repeat(), steps_per_epoch=2, verbose=0)
+        go_back()
+
+    train_and_go_back(lambda: checkpoint.write(path))
+    saved = model.get_weights()
+    train_and_go_back(lambda: checkpoint.read(path))
+    train_and_go_back(lambda: model.set_weights(saved))
+    train_and_go_back(lambda: None)
+    return model.get_weights()
+
+
 def check_that_the_stand_in_stays_out_of_a_step(keras):
     side = Side(keras, new_table)
     with strategy.scope():
@@ -106,6 +125,7 @@ for keras in KERASES.values():
             fit("Adagrad", steps_per_execution=2, global_clipnorm=0.1),
             fit("legacy.Adagrad", clipnorm=0.05),
             own_loop("SGD"),
+            roll_back,
         ]
         if kind == "parameter_server":
             check_that_the_stand_in_stays_out_of_a_step(keras)

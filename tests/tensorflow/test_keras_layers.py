@@ -1,6 +1,7 @@
 """The kinds of ids that the layers take, and how their weights are read, saved and copied."""
 
 import copy
+import pickle
 import re
 
 import numpy as np
@@ -101,7 +102,7 @@ def test_strings_and_large_ids(side):
     table = side.new_table(DIM)
     layer = Embedding(table, keras=side.keras)
     words = [["ada", "bö"], ["", "ada"]]
-    assert np.array_equal(layer(tf.constant(words)), table.pull(paramd.string_keys(words), training=False))
+    assert np.array_equal(layer(np.array(words)), table.pull(paramd.string_keys(words), training=False))
     large = np.array([2**63 + 5, 10**18], np.uint64)
     assert np.array_equal(layer(tf.constant(large)), table.pull(large, training=False))
     with pytest.raises(tf.errors.InvalidArgumentError, match='dtype="int64"'):
@@ -174,12 +175,25 @@ def test_a_collection_makes_one_call_in_each_direction(side):
 
 def test_sightings_count_under_a_tape_without_a_training_argument(side):
     layer = Embedding(side.new_table(DIM, admit_after=2), keras=side.keras)
+    model = side.keras.Sequential([side.keras.Input([], dtype="int64"), layer])
     for _ in range(2):
-        layer(tf.constant([1]))
+        model(tf.constant([1]))
         with tf.GradientTape():
-            layer(tf.constant([2]))
-            layer(tf.constant([3]), training=False)
+            model(tf.constant([2]))
+            model(tf.constant([3]), training=False)
     assert layer.table.export().keys.tolist() == [2]
+
+
+def test_a_subclass_trains_new_rows_even_outside_training_mode(side):
+    class Doubled(Embedding):
+        def call(self, inputs):
+            return 2 * super().call(inputs, training=False)
+
+    layer = Doubled(side.new_table(DIM, optimizer=paramd.SGD(RATE)), keras=side.keras)
+    with tf.GradientTape() as tape:
+        before = layer(tf.constant([5]))
+    side.optimizer("SGD").apply_gradients([(tape.gradient(before, layer.embeddings), layer.embeddings)])
+    assert_same([layer(tf.constant([5]))], [before - 4 * RATE])
 
 
 def test_a_read_only_table_is_frozen(side):
@@ -297,8 +311,23 @@ def test_copies_have_rows_of_their_own(side):
     clone, layer_copy = side.keras.models.clone_model(model), copy.deepcopy(model.layers[0])
     assert clone.layers[0].table.stats().rows == 0
     clone.set_weights(model.get_weights())
+    unpickled = pickle.loads(pickle.dumps(model))
     train(model, optimizer, batches(1))
-    assert_same([clone.get_weights()[0], layer_copy.get_weights()[0]], [first_rows()] * 2, 0)
+    assert_same([item.get_weights()[0] for item in (clone, layer_copy, unpickled)], [first_rows()] * 3, 0)
+
+
+def test_a_saved_model_with_weighted_sparse_ids_and_a_mask(side, tmp_path):
+    keras, layers = side.keras, side.keras.layers
+    inputs = [keras.Input([None], dtype=dtype, sparse=True) for dtype in ("int64", "float32")]
+    inputs.append(keras.Input([2], dtype="string"))
+    bags = side.embedding(paramd.SGD(RATE), combiner="sum")(inputs[0], weights=inputs[1])
+    words = layers.GlobalAveragePooling1D()(side.embedding(paramd.SGD(RATE), mask_zero=True)(inputs[2]))
+    keras.Model(inputs, layers.Add()([bags, words])).save(tmp_path / "model.keras")
+    ids = tf.ragged.constant([[1, 2]], tf.int64).to_sparse()
+    got = keras.models.load_model(tmp_path / "model.keras")(
+        [ids, ids.with_values([2.0, 3.0]), tf.constant([["a", ""]])]
+    )
+    assert_same([got], [[2, 3] @ first_rows()[1:3] + side.tables[1].pull(paramd.string_keys(["a"]))])
 
 
 def test_layers_that_share_a_table_do_so_in_each_copy(side):

@@ -1,9 +1,7 @@
-"""Under a strategy too, the layers give the model that local embeddings give. tests/slow has more recipes."""
+"""Under a strategy too, the layers give the model that local embeddings give. tests/slow has the other strategies."""
 
-import pytest
 from keras_strategies import run_job
 
 
-@pytest.mark.parametrize("kind", ["multi_worker", "parameter_server"])
-def test_one_recipe(kind):
-    run_job(kind)
+def test_parameter_server_strategy(tmp_path):
+    run_job("parameter_server", tmp_path)

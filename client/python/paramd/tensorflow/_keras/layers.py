@@ -76,7 +76,7 @@ def _symbolic_mask(keras: versions.Keras) -> Callable[[Any], Any]:
     """Keras 3's own comparison takes neither strings nor sparse tensors."""
 
     def compute_output_spec(_: Any, ids: Any) -> Any:
-        return keras.module.KerasTensor(ids.shape, "bool", ragged=ids.ragged)
+        return keras.symbol(ids.shape, "bool", getattr(ids, "ragged", False))
 
     members = {"call": lambda _, ids: features.is_present(ids), "compute_output_spec": compute_output_spec}
     operation_class = type("IsPresent", (keras.module.Operation,), members)
@@ -160,8 +160,7 @@ class _TableLayer(_Layer):
     def _output_spec(self, name: str, ids: Any) -> Any:
         """Only Keras 3 asks for it."""
         shape = self._output_shape(name, ids.shape)
-        is_ragged = getattr(ids, "ragged", False) and len(shape) > 2
-        return self._keras.module.KerasTensor(shape, self.compute_dtype, **{"ragged": True} if is_ragged else {})
+        return self._keras.symbol(shape, self.compute_dtype, getattr(ids, "ragged", False) and len(shape) > 2)
 
     # ---- Saving and copying ----
 

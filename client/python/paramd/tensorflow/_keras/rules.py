@@ -38,6 +38,8 @@ _first_rates: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 def note_rate(optimizer: Any, rate: Any) -> None:
     """Called as an optimizer is made. A callback or a checkpoint may have changed its rate before its first step."""
+    if isinstance(rate, tf.Variable) and tf.executing_eagerly():
+        rate = float(rate)
     _first_rates.setdefault(optimizer, rate)
 
 
@@ -177,8 +179,8 @@ _terms: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Link, Terms]] =
 
 def _base_rate(optimizer: Any, link: Link, has_tables_kind: bool) -> float | None:
     own = link.table.learning_rate
-    if has_tables_kind and own is not None and _is_schedule(_given_rate(optimizer)):
-        return own  # A schedule has no one rate to compare, so the rows follow it as it is.
+    if has_tables_kind and own is not None and callable(_given_rate(optimizer)):
+        return own  # A schedule or a function has no one rate to compare, so the rows follow it as it is.
     first = _first_rate(optimizer)
     if first is None or _are_close(first, own):
         return first

@@ -32,6 +32,10 @@ class Keras:
     def is_symbolic(self, value: Any) -> bool:
         return isinstance(value, self._symbolic_type)
 
+    def symbol(self, shape: Any, dtype: str, is_ragged: bool) -> Any:
+        """A symbolic tensor of Keras 3, whose earlier releases have no ragged ones."""
+        return self._symbolic_type(shape, dtype, ragged=True) if is_ragged else self._symbolic_type(shape, dtype)
+
     def is_in_layer(self) -> bool:
         """Whether this thread is inside a call of one of its layers."""
         if self.is_3:
