@@ -13,7 +13,7 @@ BLAS = $(OPENBLAS) -l:libgfortran.so.5
 S3_LIBRARIES := -lexpat
 
 # For a program that links SERVER_ARCHIVES.
-SERVER_LIBRARIES = $(BLAS) -lsleef -lisal -lsnappy -levent_extra $(S3_LIBRARIES)
+SERVER_LIBRARIES = $(BLAS) -lsleef -lisal -lsnappy -lz -levent_extra $(S3_LIBRARIES)
 
 # Calls between gRPC's shared libraries, and their thread-local variables, make a small call a tenth dearer.
 GRPC_AND_WHAT_IT_NEEDS = $(filter -lgrpc -lgpr -lupb% -lutf8_range% -lre2 -laddress_sorting -labsl_%, \

@@ -19,6 +19,7 @@ import pytest
 import tensorflow as tf
 
 from harness.checkpoints import merge, restore, save
+from harness.files import matching_files, read_file
 from harness.load import DOORS, bench, paramctl
 from harness.native import GrpcClient, StarClient
 from harness.tasks import PARAMD, ROOT, Daemon, environment, free_addresses
@@ -150,10 +151,23 @@ def test_no_op_leaves_the_root(top, confined, path):
         lambda path: merge(confined, [top / "root/own"], path),
         lambda path: merge(confined, [path], top / "root/merged"),
         lambda path: read_vocabulary(confined, path),
+        lambda path: read_file(confined, path),
+        lambda path: matching_files(confined, path),
     ):
         with fails_with(DENIED, f"inside {top}/root,", "--file-root"):
             attempt(f"{top}/{path}")
     assert sorted(top.rglob("*")) == before
+
+
+def test_no_wildcard_leaves_the_root(top, confined):
+    (top / "root/real/words").write_text("public")
+    assert read_file(confined, top / "door/in/words") == b"public"
+    assert matching_files(confined, top / "door/*/wor?s") == [f"{top}/door/in/words", f"{top}/door/real/words"]
+    for pattern in ("root/wor?s", "root/o?t", "root/*/../../root2/*", "root/.?/root2/*"):
+        assert matching_files(confined, f"{top}/{pattern}") == []
+    for pattern in ("*", "roo?/real/*", "root/out/*", "root/../root2/*", "root*"):
+        with fails_with(DENIED, "--file-root"):
+            matching_files(confined, f"{top}/{pattern}")
 
 
 @pytest.mark.parametrize("suffix", [".index", ".data-00000-of-00001"])

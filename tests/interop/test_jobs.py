@@ -7,7 +7,7 @@ from harness.tasks import Daemon
 
 JOBS = [
     *("linear", "mlp", "widedeep", "sync", "optimizers"),
-    *("checkpoint", "tables", "sessions", "tensors"),
+    *("checkpoint", "pretrained", "tables", "sessions", "tensors"),
     *("control", "functions", "errors"),
 ]
 

@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from harness.checkpoints import Table, merge, reset_peak_memory, restore, save
 from harness.differential import Case, Op, disagreement, outcome
+from harness.files import matching_files, read_file
 from harness.s3 import KEY_ID, MIB, SECRET, Proxy, s3_daemon, s3_environment
 from harness.tasks import PARAMD, ROOT, SANITIZED, Daemon, environment
 from harness.worker import Worker, fails_with
@@ -90,6 +91,24 @@ def test_saves_and_restores_side_by_side(ps, bucket):
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(round_trip, range(12)))
+
+
+def test_objects_are_found_and_read_whole(ps, bucket):
+    objects = {"jobs/a/part-0": b"", "jobs/a/part-1": VALUES["floats"].tobytes(), "jobs/b": b"b", "jobs2/c": b"secret"}
+    for key, content in objects.items():
+        bucket.put(key, content)
+    parts = ["jobs/a/part-0", "jobs/a/part-1"]
+    matches = {"*/part-?": parts, "*": ["jobs/a", "jobs/b"], "a": ["jobs/a"], "b": ["jobs/b"], "c": [], "c/*": []}
+    for pattern, keys in matches.items():
+        assert matching_files(ps, f"{bucket.url}/jobs/{pattern}") == [f"{bucket.url}/{key}" for key in keys]
+    for key in parts:
+        assert read_file(ps, f"{bucket.url}/{key}") == objects[key]
+    with fails_with("NOT_FOUND", "jobs/c"):
+        read_file(ps, f"{bucket.url}/jobs/c")
+    for outside in ("jobs2/c", "jobs/../jobs2/c", "jobs*/c", "*"):
+        for attempt in (read_file, matching_files):
+            with fails_with("PERMISSION_DENIED", "--s3-root"):
+                attempt(ps, f"{bucket.url}/{outside}")
 
 
 def test_vocabularies_and_warm_starts(ps, stock, bucket, tmp_path):
@@ -195,6 +214,8 @@ def test_credentials_in_a_file_can_be_renewed(bucket, tmp_path):
     variables = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": "", "AWS_SHARED_CREDENTIALS_FILE": str(path)}
     with s3_daemon(bucket.minio.address, bucket.url, "--file-root", tmp_path, AWS_PROFILE="job", **variables) as task:
         assert "clients can read and replace S3's credentials" in task.log()
+        with fails_with("PERMISSION_DENIED", "credentials for S3"):
+            read_file(Worker(task.address), path)
         with fails_with("PERMISSION_DENIED", "InvalidAccessKeyId"):
             save_one(task, f"{bucket.url}/c")
         path.write_text(f"[job]\naws_access_key_id = {KEY_ID}\naws_secret_access_key = {SECRET}\n")

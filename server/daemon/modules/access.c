@@ -7,6 +7,7 @@
 #include "server/daemon/daemon.h"
 #include "server/net/access/gate.h"
 #include "server/store/files/file_root.h"
+#include "server/store/files/private_files.h"
 
 static pd_status *load_tls(const pd_settings *settings, pd_access *access) {
   PD_REQUIRE(!settings->tls_cert == !settings->tls_key, "give both --tls-cert and --tls-key, or neither");
@@ -116,7 +117,9 @@ static pd_status *start_gate(pd_daemon *daemon) {
 
 // ---- The module ----
 
-static void warn_if_exposed(const char *flag, const char *path) {
+// Ops that read a file as such refuse it, but saving and restoring may go anywhere inside the root.
+static void protect(const char *flag, const char *path) {
+  pd_keep_private(flag, path);
   if (path && pd_file_root_contains(path))
     pd_log(PD_LOG_WARNING, "%s %s is inside --file-root, so clients can read and replace it", flag, path);
 }
@@ -139,9 +142,11 @@ static pd_status *start(pd_daemon *daemon) {
            settings->tls_client_ca ? "clients need a certificate" : "clients need no certificate");
   }
   if (settings->file_root) pd_log(PD_LOG_INFO, "clients may name files inside %s", pd_file_root());
-  warn_if_exposed("--tls-key", settings->tls_key);
-  warn_if_exposed("--state-dir", settings->state_dir);
-  warn_if_exposed("--config", settings->config);
+  protect("--tls-key", settings->tls_key);
+  protect("--etcd-key", settings->etcd_key);
+  protect("--follow-key", settings->follow_key);
+  protect("--state-dir", settings->state_dir);
+  protect("--config", settings->config);
   const char *reason = reason_to_distrust_callers(daemon);
   if (!settings->file_root && settings->s3_root) {
     // A client could otherwise read the credentials' file as a vocabulary.

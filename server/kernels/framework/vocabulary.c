@@ -168,7 +168,7 @@ pd_status *pd_vocabulary_read(pd_vocabulary *vocabulary, const char *path, pd_ca
   PD_TRY(check_field("key", &vocabulary->key));
   PD_TRY(check_field("value", &vocabulary->value));
   line_reader reader = {0};
-  PD_TRY(pd_status_prefix(pd_file_reader_open(path, cancel, &reader.file), "the vocabulary file"));
+  PD_TRY(pd_status_prefix(pd_file_reader_open_for_client(path, cancel, &reader.file), "the vocabulary file"));
   pd_status *status = read_entries(vocabulary, &reader);
   pd_file_reader_close(reader.file);
   pd_free(reader.buffer);

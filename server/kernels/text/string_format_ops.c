@@ -1,6 +1,5 @@
 // Numbers and tensors to text, and text to numbers.
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "common/base/text.h"
 #include "server/kernels/framework/cast.h"
@@ -112,42 +111,14 @@ static pd_status *string_format(pd_context *context) {
 
 // ---- StringToNumber ----
 
-static bool parse_integer(pd_bytes text, pd_dtype dtype, void *out) {
-  size_t size = pd_dtype_size(dtype);
-  bool is_signed = dtype == PD_INT32 || dtype == PD_INT64;
-  bool is_negative = is_signed && pd_text_skip(&text, "-");
-  size_t value_bits = 8 * size - (is_signed ? 1 : 0);
-  uint64_t largest = UINT64_MAX >> (64 - value_bits);
-  uint64_t limit = is_negative ? largest + 1 : largest, value;
-  if (!is_negative) pd_text_skip(&text, "+");
-  if (!pd_text_to_number(text, limit, &value)) return false;
-  if (is_negative) value = -value;
-  memcpy(out, &value, size);
-  return true;
-}
-
-// White space or a blob's terminator follows `text`, so strtod stops there at the latest.
-static bool parse_float(pd_bytes text, pd_dtype dtype, void *out) {
-  char *end;
-  if (dtype == PD_FLOAT32) {
-    *(float *)out = strtof(text.data, &end);
-  } else {
-    *(double *)out = strtod(text.data, &end);
-  }
-  return text.size && end == text.data + text.size;
-}
-
 static pd_status *string_to_number(pd_context *context) {
   const pd_tensor *input = context->inputs[0];
   PD_TRY(pd_output_new(context, 0, pd_tensor_dims(input)));
   pd_tensor *output = context->outputs[0];
   for (int64_t i = 0; i < input->count; i++) {
     pd_bytes text = pd_text_trim(pd_tensor_string(input, i));
-    bool parsed = output->dtype == PD_FLOAT32 || output->dtype == PD_FLOAT64
-                      ? parse_float(text, output->dtype, pd_tensor_at(output, i))
-                      : parse_integer(text, output->dtype, pd_tensor_at(output, i));
-    PD_REQUIRE(parsed, "string_tensor has '%.*s', which is no %s", PD_BYTES_ARGS(text),
-               pd_dtype_name(output->dtype));
+    PD_REQUIRE(pd_parse_number(text, output->dtype, pd_tensor_at(output, i)),
+               "string_tensor has '%.*s', which is no %s", PD_BYTES_ARGS(text), pd_dtype_name(output->dtype));
   }
   return NULL;
 }

@@ -86,6 +86,7 @@ static pd_status *split_rows(pd_context *context, text_splitter *splitter, split
 }
 
 static pd_status *split(pd_context *context, split_fn *split_one) {
+  PD_TRY(pd_leave_long_texts_to_pool(context));
   text_splitter splitter = {.skip_empty = pd_attr_bool(pd_attrs_of(context), "skip_empty"),
                             .max_splits = pd_attr_int(pd_attrs_of(context), "maxsplit")};
   PD_TRY(pd_input_check_rank(context, 0, 1));

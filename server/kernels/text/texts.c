@@ -4,7 +4,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "common/base/text.h"
 #include "server/kernels/framework/cast.h"
+#include "server/store/growth.h"
+
+#define LONG_TEXTS (64 * PD_KIB)
+
+pd_status *pd_string_space(pd_tensor *tensor, int64_t element, size_t size, char **out_space) {
+  pd_blob **slot = pd_tensor_at(tensor, element), *blob = pd_blob_new((pd_bytes){NULL, size});
+  if (!blob) return pd_out_of_memory();
+  pd_blob_release(*slot);
+  *slot = blob;
+  *out_space = blob->bytes;
+  return NULL;
+}
 
 pd_status *pd_input_string(const pd_context *context, uint32_t input, pd_bytes *out_text) {
   PD_TRY(pd_input_check_rank(context, input, 0));
@@ -45,6 +58,44 @@ pd_status *pd_output_texts(pd_context *context, pd_dims dims, pd_text_fn *write,
   }
   pd_writer_clear(&writer);
   return status;
+}
+
+pd_status *pd_leave_long_texts_to_pool(const pd_context *context) {
+  return context->may_block || pd_tensor_string_bytes(context->inputs[0]) < LONG_TEXTS ? NULL
+                                                                                       : pd_would_block();
+}
+
+// ---- Parsing numbers ----
+
+static bool parse_integer(pd_bytes text, pd_dtype dtype, void *out) {
+  size_t size = pd_dtype_size(dtype);
+  bool is_signed = dtype == PD_INT32 || dtype == PD_INT64;
+  bool is_negative = is_signed && pd_text_skip(&text, "-");
+  size_t value_bits = 8 * size - (is_signed ? 1 : 0);
+  uint64_t largest = UINT64_MAX >> (64 - value_bits);
+  uint64_t limit = is_negative ? largest + 1 : largest, value;
+  if (!is_negative) pd_text_skip(&text, "+");
+  if (!pd_text_to_number(text, limit, &value)) return false;
+  if (is_negative) value = -value;
+  memcpy(out, &value, size);
+  return true;
+}
+
+// White space or a terminator follows `text`, so strtod stops there at the latest.
+static bool parse_float(pd_bytes text, pd_dtype dtype, void *out) {
+  char *end;
+  if (dtype == PD_FLOAT32) {
+    *(float *)out = strtof(text.data, &end);
+  } else {
+    *(double *)out = strtod(text.data, &end);
+  }
+  return text.size && end == text.data + text.size;
+}
+
+bool pd_parse_number(pd_bytes text, pd_dtype dtype, void *out_number) {
+  text = pd_text_trim(text);
+  return dtype == PD_FLOAT32 || dtype == PD_FLOAT64 ? parse_float(text, dtype, out_number)
+                                                    : parse_integer(text, dtype, out_number);
 }
 
 // ---- Showing tensors ----

@@ -1,4 +1,4 @@
-// Building the elements of string tensors, and showing tensors as text.
+// Building the elements of string tensors, parsing them, and showing tensors as text.
 #pragma once
 
 #include "common/wire/writer.h"
@@ -12,8 +12,19 @@ static inline bool pd_is_space(char c) {
   return c == ' ' || (c >= '\t' && c <= '\r');
 }
 
+// Makes an element `size` bytes long, and gives those bytes for the caller to fill.
+PD_MUST_USE pd_status *pd_string_space(pd_tensor *tensor, int64_t element, size_t size, char **out_space);
+
 // A scalar string input, borrowed.
 PD_MUST_USE pd_status *pd_input_string(const pd_context *context, uint32_t input, pd_bytes *out_text);
+
+// pd_would_block() if this is a network thread, and the strings of input 0 are long. The executor cannot
+// tell, since it goes by the number of elements and by what the kernel has cost so far.
+PD_MUST_USE pd_status *pd_leave_long_texts_to_pool(const pd_context *context);
+
+// Reads a float32, a float64, or an integer of 32 or 64 bits, with any white space around it. A terminator
+// must follow `text`, as one does in a string tensor.
+bool pd_parse_number(pd_bytes text, pd_dtype dtype, void *out_number);
 
 void pd_write_format(pd_writer *writer, const char *format, ...) PD_PRINTF(2, 3);
 

@@ -35,5 +35,8 @@ struct pd_new_file {
   pd_file_set *set;
 };
 
+// For a reader of pd_disk_storage, which keeps owning it.
+int pd_disk_descriptor_of(pd_file_reader *reader);
+
 extern const pd_storage_methods pd_disk_storage, pd_bucket_storage;
 extern const pd_file_set_methods pd_disk_set_methods, pd_bucket_set_methods;

@@ -14,7 +14,7 @@ typedef struct disk_reader {
   int descriptor;
 } disk_reader;
 
-static int descriptor_of(pd_file_reader *reader) {
+int pd_disk_descriptor_of(pd_file_reader *reader) {
   return PD_CONTAINER_OF(reader, disk_reader, common)->descriptor;
 }
 
@@ -31,11 +31,11 @@ static pd_status *open_file(const char *path, PD_UNUSED pd_cancel *cancel, pd_fi
 }
 
 static pd_status *read_file(pd_file_reader *reader, uint64_t offset, char *out_bytes, size_t size) {
-  return pd_file_read(descriptor_of(reader), reader->path, offset, out_bytes, size);
+  return pd_file_read(pd_disk_descriptor_of(reader), reader->path, offset, out_bytes, size);
 }
 
 static void close_file(pd_file_reader *reader) {
-  close(descriptor_of(reader));
+  close(pd_disk_descriptor_of(reader));
   pd_free(PD_CONTAINER_OF(reader, disk_reader, common));
 }
 

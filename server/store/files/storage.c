@@ -6,6 +6,7 @@
 #include "common/base/text.h"
 #include "server/store/files/backend.h"
 #include "server/store/files/file_root.h"
+#include "server/store/files/private_files.h"
 #include "server/store/files/s3/path.h"
 
 bool pd_is_bucket_path(const char *path) {
@@ -54,6 +55,19 @@ pd_status *pd_file_reader_open(const char *path, pd_cancel *cancel, pd_file_read
   *reader = (pd_file_reader){storage, copy, reader->size, cancel};
   *out_reader = reader;
   return NULL;
+}
+
+pd_status *pd_file_reader_open_for_client(const char *path, pd_cancel *cancel, pd_file_reader **out_reader) {
+  pd_file_reader *reader = NULL;
+  PD_TRY(pd_file_reader_open(path, cancel, &reader));
+  pd_status *status =
+      pd_is_bucket_path(path) ? NULL : pd_check_descriptor_not_private(pd_disk_descriptor_of(reader), path);
+  if (status) {
+    pd_file_reader_close(reader);
+  } else {
+    *out_reader = reader;
+  }
+  return status;
 }
 
 void pd_file_reader_close(pd_file_reader *reader) {

@@ -27,6 +27,11 @@ typedef struct pd_file_reader {
 
 // `cancel` outlives the reader. Errors: NOT_FOUND; FAILED_PRECONDITION for a folder, a pipe or a device.
 PD_MUST_USE pd_status *pd_file_reader_open(const char *path, pd_cancel *cancel, pd_file_reader **out_reader);
+
+// For a file whose bytes a client will get. Also PERMISSION_DENIED for one of private_files.h.
+PD_MUST_USE pd_status *pd_file_reader_open_for_client(const char *path, pd_cancel *cancel,
+                                                      pd_file_reader **out_reader);
+
 void pd_file_reader_close(pd_file_reader *reader);  // accepts NULL
 
 // Reads exactly `size` bytes. Several threads may read a file on the disk at once. An object is for one

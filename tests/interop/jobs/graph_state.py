@@ -1,6 +1,8 @@
 """The jobs of graph_jobs.py about what a ps keeps: checkpoints, tables, sessions' state and tensors."""
 
+import base64
 import concurrent.futures
+import gzip
 import os
 import tempfile
 import zlib
@@ -286,3 +288,57 @@ def tensors(cluster):
             for name, value in session.run(route_fetches, feeds).items():
                 check(checksum(value) == expected[name], f"{name} changed when {route}")
     return {"crc32": expected}
+
+
+def pretrained(cluster):
+    """Initialisers that load rows from files, which they do on their variable's ps"""
+    rows = np.arange(12, dtype=np.float32).reshape(4, 3) / 4
+    lines = [",".join(map(str, row)) for row in rows]
+    files = {
+        "rows.npy.gz": gzip.compress(bytes(128) + rows.tobytes()),
+        "rows.pb": tf.make_tensor_proto(rows).SerializeToString(),
+        "rows.b64": base64.urlsafe_b64encode(rows.tobytes()) + b"\r\n",
+        "excel.csv": "".join(f"{line}\r\n" for line in ["a,b,c", *lines]).encode("utf-8-sig"),
+        "glove.txt": "".join(f"wörd {line.replace(',', ' ')}\n" for line in lines).encode(),
+        **{f"part-{index}": row.tobytes() for index, row in enumerate(rows)},
+    }
+
+    def lines_of(path):
+        return tf.strings.strip(tf.strings.split([tf.strings.strip(tf.io.read_file(path))], "\n").values)
+
+    def from_gzip(path):
+        return tf.io.decode_raw(
+            tf.strings.substr(tf.io.decode_compressed(tf.io.read_file(path), "GZIP"), 128, -1), "float"
+        )
+
+    def from_words(path):
+        fields = tf.strings.split(lines_of(path), result_type="RaggedTensor")
+        return tf.strings.to_number(fields[:, 1:].to_tensor())
+
+    def from_parts(pattern):
+        parts = tf.map_fn(tf.io.read_file, tf.io.matching_files(pattern))
+        return tf.raw_ops.DecodePaddedRaw(input_bytes=parts, fixed_length=12, out_type=tf.float32)
+
+    loaders = {
+        "rows.npy.gz": from_gzip,
+        "rows.pb": lambda path: tf.io.parse_tensor(tf.io.read_file(path), "float"),
+        "rows.b64": lambda path: tf.io.decode_raw(tf.io.decode_base64(lines_of(path)), "float"),
+        "excel.csv": lambda path: tf.stack(tf.io.decode_csv(lines_of(path)[1:], [0.0] * 3), 1),
+        "glove.txt": from_words,
+        "part-*": from_parts,
+    }
+    with tempfile.TemporaryDirectory(dir=cluster.directory) as folder, tf.Graph().as_default():
+        for name, content in files.items():
+            with open(os.path.join(folder, name), "wb") as file:
+                file.write(content)
+
+        def variable(name):
+            return tf.Variable(lambda: tf.reshape(loaders[name](os.path.join(folder, name)), rows.shape))
+
+        with tf.device("/job:ps/task:0"):
+            variables = {name: variable(name) for name in loaders}
+        with tf.Session(cluster.target) as session:
+            session.run(tf.global_variables_initializer())
+            loaded = session.run(variables)
+    check(all((value == rows).all() for value in loaded.values()), "the rows are those in the files")
+    return loaded

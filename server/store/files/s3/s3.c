@@ -2,6 +2,7 @@
 
 #include "common/base/log.h"
 #include "server/store/files/file_root.h"
+#include "server/store/files/private_files.h"
 #include "server/store/files/s3/client.h"
 #include "server/store/files/s3/libcurl.h"
 #include "server/store/files/s3/path.h"
@@ -16,7 +17,8 @@ pd_status *pd_s3_check(const char *roots) {
   return status;
 }
 
-static void warn_if_exposed(const char *path) {
+static void protect(const char *path) {
+  pd_keep_private("credentials for S3", path);
   if (path && pd_file_root_contains(path))
     pd_log(PD_LOG_WARNING, "%s is inside --file-root, so clients can read and replace S3's credentials",
            path);
@@ -34,8 +36,8 @@ pd_status *pd_s3_start(const char *roots, pd_cancel *stopping) {
   pd_log(PD_LOG_INFO, "clients may name objects inside %s, at %s://%s%s in region %s", roots, config.scheme,
          config.host, config.base_path, config.region);
   if (!config.verifies_server) pd_log(PD_LOG_WARNING, "S3_VERIFY_SSL is off, so anybody can pose as S3");
-  warn_if_exposed(config.credentials_file);
-  warn_if_exposed(config.config_file);
+  protect(config.credentials_file);
+  protect(config.config_file);
   return NULL;
 }
 
