@@ -22,7 +22,8 @@ static pd_status *add_feed(pd_bench_plan *plan, const pd_endpoint *feed, const c
     PD_TRY(pd_tensor_argument_load(value, feed->dtype, &tensor));
     return pd_bench_feed_fixed(plan, feed->name, tensor);
   }
-  PD_REQUIRE(feed->shape.rank >= 0, "the graph does not give its shape, so it needs a value");
+  PD_REQUIRE(feed->shape.rank >= 0 || feed->may_mean_scalar,
+             "the graph does not give its shape, so it needs a value");
   pd_shape shape = {0};
   for (int i = 0; i < feed->shape.rank; i++)
     pd_shape_add(&shape, feed->shape.sizes[i] < 0 ? plan->options->batch : feed->shape.sizes[i]);

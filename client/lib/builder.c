@@ -5,6 +5,7 @@
 #include "client/lib/internal.h"
 #include "common/base/alloc.h"
 #include "common/base/system.h"
+#include "common/graph/prune.h"
 
 // The numbers of the fields in TensorFlow's messages.
 enum { GRAPH_NODE = 1 };
@@ -19,6 +20,7 @@ struct pd_builder {
   pd_writer node;  // the last one, while it can still get attrs
   pd_arena names;
   size_t made_up_names;
+  bool is_version_settled;  // A loaded graph keeps its own version, also if that is none.
   pd_status *failure;
 };
 
@@ -59,6 +61,10 @@ static void end_node(pd_builder *builder) {
 pd_status *pd_builder_graph_def(pd_builder *builder, const void **out_graph_def, size_t *out_size) {
   if (!builder) return pd_out_of_memory();
   end_node(builder);
+  if (builder->graph.size && !builder->is_version_settled) {
+    pd_write_producer_with_scalars(&builder->graph);
+    builder->is_version_settled = true;
+  }
   note(builder, pd_writer_check(&builder->graph));
   *out_graph_def = builder->graph.bytes;
   *out_size = builder->graph.size;
@@ -80,6 +86,7 @@ void pd_builder_add_graph_def(pd_builder *builder, const void *graph_def, size_t
   if (!note(builder, check_graph_def((pd_bytes){graph_def, size}))) return;
   end_node(builder);
   pd_write_raw(&builder->graph, (pd_bytes){graph_def, size});
+  builder->is_version_settled = true;
 }
 
 void pd_builder_load(pd_builder *builder, const char *path) {

@@ -27,6 +27,7 @@ typedef struct given_node {
 typedef struct graph_pruner {
   const pd_op_registry *ops;
   pd_arena *scratch, *kept;
+  int32_t producer;   // the graph's version
   given_node *given;  // sorted by name
   size_t given_count;
   node_def **needed;  // the pruned graph's nodes, and also the queue of those whose inputs are to be followed
@@ -94,6 +95,13 @@ static given_node *find_source(const graph_pruner *pruner, const char *tensor, u
 
 // ---- The types and shapes of feeds and fetches ----
 
+void pd_write_producer_with_scalars(pd_writer *graph_def) {
+  enum { GRAPH_VERSIONS = 4, VERSIONS_PRODUCER = 1 };
+  pd_write_field_header(graph_def, GRAPH_VERSIONS,
+                        pd_number_field_size(VERSIONS_PRODUCER, PD_FIRST_PRODUCER_WITH_SCALARS));
+  pd_write_number_field(graph_def, VERSIONS_PRODUCER, PD_FIRST_PRODUCER_WITH_SCALARS);
+}
+
 // An output's type as the node's attrs give it by TensorFlow's conventions, or PD_DTYPE_INVALID.
 static pd_dtype type_from_attrs(const node_def *def, uint32_t output) {
   const char *type_attr = pd_node_def_is_receive(def) ? "tensor_type" : "dtype";
@@ -145,7 +153,10 @@ static pd_status *read_type_and_shape(const graph_pruner *pruner, const node_def
   PD_TRY(type_from_op(op, &attrs, output, &endpoint->dtype));
   PD_REQUIRE(endpoint->dtype != PD_VARIANT, "it is a variant, which cannot leave its task");
   if (!is_any_placeholder(def)) return NULL;
-  return copy_shape(pd_attr_shape(&attrs, "shape"), pruner->kept, &endpoint->shape);
+  pd_dims shape = pd_attr_shape(&attrs, "shape");
+  endpoint->may_mean_scalar = shape.rank == 0 && pruner->producer < PD_FIRST_PRODUCER_WITH_SCALARS &&
+                              strcmp(def->op, "Placeholder") == 0;
+  return endpoint->may_mean_scalar ? NULL : copy_shape(shape, pruner->kept, &endpoint->shape);
 }
 
 static pd_status *describe_endpoint(const graph_pruner *pruner, const char *name, pd_endpoint *out_endpoint) {
@@ -292,6 +303,7 @@ static void make_canonical(Tensorflow__GraphDef *graph) {
     if (def->n_attr) qsort(def->attr, def->n_attr, sizeof *def->attr, compare_attrs);
     def->base.n_unknown_fields = 0;
   }
+  graph->versions = NULL;
   graph->base.n_unknown_fields = 0;
 }
 
@@ -299,7 +311,10 @@ pd_status *pd_prune_graph(const pd_op_registry *ops, const Paramd__V1__RegisterG
                           Tensorflow__GraphDef *graph, pd_arena *scratch, pd_arena *kept,
                           pd_signature *out_signature) {
   PD_REQUIRE(request->n_fetches || request->n_targets, "a graph needs at least one fetch or target");
-  graph_pruner pruner = {.ops = ops, .scratch = scratch, .kept = kept};
+  graph_pruner pruner = {.ops = ops,
+                         .scratch = scratch,
+                         .kept = kept,
+                         .producer = graph->versions ? graph->versions->producer : 0};
   pd_signature signature = {
       .feed_count = request->n_feeds, .fetch_count = request->n_fetches, .target_count = request->n_targets};
   PD_TRY(index_nodes(&pruner, graph, request->n_feeds + request->n_fetches));

@@ -393,3 +393,22 @@ def test_star_run_graph_in_a_tensorflow_partition(remote):
         graph = worker.graph()
         graph.send(star_run_graph(graph, address, echo(other), {"x": graph.const(2.0)}, ["y"]), "out")
         assert worker.run_once(graph, fetches=["out"]) == {"out": 2}
+
+
+@pytest.mark.parametrize("op", ["Placeholder", "PlaceholderV2"])
+def test_an_old_graphs_empty_placeholder_shape_means_what_it_does_to_tensorflow(client, op):
+    for producer in (22, 21, None):
+        graph = new_graph()
+        graph.add("Neg", graph.add(op, name="x", dtype=tf.float32, shape=[]), name="y", **FLOAT)
+        graph.proto.ClearField("versions")
+        if producer:
+            graph.proto.versions.producer = producer
+        with tf.Graph().as_default():
+            (imported,) = tf.import_graph_def(graph.proto, return_elements=["x:0"])
+        handle = client.register(graph, ["x"], ["y"])
+        assert client.run(handle, {"x": 1.0}) == {"y:0": -1}
+        if imported.shape.rank is None:
+            assert client.run(handle, {"x": [1.0, 2.0]})["y:0"].tolist() == [-1, -2]
+        else:
+            with fails_with(INVALID, "the feed 'x'", "takes []"):
+                client.run(handle, {"x": [1.0, 2.0]})

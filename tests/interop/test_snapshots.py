@@ -296,3 +296,11 @@ def test_format_1_still_loads(tmp_path):
         assert task.client.run(graph.handle, {"x": 2.0}) == {"y:0": 4}
         assert task.table_rows("e") == {1: [-1, -1, 4, 4], 2: [0, 0, 0, 0]}
         assert task.table_stats("e") == {"rows": 2, "candidates": 1, "step": 1}
+
+
+def test_a_saved_graph_with_a_scalar_feed_and_no_version_keeps_its_handle(tmp_path):
+    shutil.copytree(FIXTURE.with_name("snapshot_scalar_feed"), tmp_path / "snapshot-00000001")
+    for _ in range(2):
+        with Durable(tmp_path) as task:
+            assert task.client.run("85ede15a2ff981115a3ec7764db8d3f0", {"x": 3.0}) == {"y:0": 9}
+            task.snapshot()

@@ -6,6 +6,7 @@ import grpc
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorflow.core.framework.attr_value_pb2 import AttrValue
 from tensorflow.python.eager import context as eager
 
 from harness.eager import Context
@@ -159,6 +160,16 @@ def test_errors_are_tensorflows(name, traced, stock, worker):
         run(stock, traced[name])
     with fails_with(expected.value.code().name):
         run(worker, traced[name])
+
+
+@pytest.mark.parametrize("dtype", [tf.int32, tf.int64])
+def test_get_item_takes_the_shape_type_of_tensorflow_2_21(worker, dtype):
+    graph = worker.graph()
+    handle = graph.add("TensorListReserve", graph.const(-1), graph.const(1), element_dtype=F, shape_type=tf.int32)
+    shape = graph.const(np.array([2, 1], dtype.as_numpy_dtype))
+    attrs = {"element_dtype": F, "Tshape": AttrValue(type=dtype.as_datatype_enum)}
+    graph.send(graph.add("TensorListGetItem", handle, graph.const(0), shape, **attrs), "item")
+    assert worker.run_once(graph, fetches=["item"])["item"].tolist() == [[0], [0]]
 
 
 def test_sizes_and_nesting_have_limits(worker):

@@ -249,3 +249,12 @@ def test_the_structs_are_those_of_the_header(tmp_path):
     source = tmp_path / "layout.c"
     source.write_text('#include "paramd.h"\n' + "".join(f'_Static_assert({check}, "{check}");\n' for check in checks))
     subprocess.run(["cc", "-fsyntax-only", "-I", ROOT / "client/lib", source], check=True)
+
+
+def test_a_built_graphs_scalar_placeholder_takes_only_scalars(client):
+    graph = paramd.Graph()
+    graph.op("Neg", graph.placeholder("x", np.float32, []), name="y", T=np.float32)
+    negate = client.register(graph, feeds="x", fetches="y")
+    assert negate.run({"x": 2})["y"] == -2
+    with pytest.raises(paramd.InvalidArgument, match=r"takes \[\]"):
+        negate.run({"x": [1, 2]})

@@ -350,8 +350,9 @@ static const pd_op_def ops[] = {
     PD_OP("TensorListLength", LIST_INPUT "-> length:int32", "", .compute = length, .flags = PD_OP_CHEAP),
     PD_OP("TensorListElementShape", LIST_INPUT "-> element_shape:shape_type", "shape_type:type{index}",
           .compute = element_shape, .flags = PD_OP_CHEAP),
-    PD_OP("TensorListGetItem", LIST_INPUT "index:int32 element_shape:int32 -> item:element_dtype",
-          ELEMENT_ATTR, .compute = get_item),
+    // TensorFlow has Tshape from 2.21 on.
+    PD_OP("TensorListGetItem", LIST_INPUT "index:int32 element_shape:Tshape -> item:element_dtype",
+          ELEMENT_ATTR " Tshape:type{index}=int32", .compute = get_item),
     PD_OP("TensorListGather", LIST_INPUT "indices:int32 element_shape:int32 -> values:element_dtype",
           ELEMENT_ATTR, .compute = gather),
     PD_OP("TensorListStack", LIST_INPUT "element_shape:int32 -> tensor:element_dtype",

@@ -249,6 +249,39 @@ pd_status *pd_native_graph_find_feed(const pd_native_graph *graph, pd_bytes name
 
 // ---- Graphs from a snapshot ----
 
+static bool gets_handle(pd_native_graphs *graphs, const Paramd__V1__RegisterGraphRequest *request,
+                        pd_bytes handle) {
+  pd_arena arena = {0};
+  Tensorflow__GraphDef *def;
+  pd_graph_facts facts;
+  pd_status *status = pd_message_parse(&tensorflow__graph_def__descriptor,
+                                       pd_reader_of(pd_bytes_of_field(request->graph_def)), &arena, &def);
+  if (!status)
+    status = pd_rewrite_graph(graphs->session, request, def, &arena, &arena, &(pd_signature){0}, &facts);
+  bool is_same = !status && pd_bytes_is(handle, facts.handle);
+  pd_status_release(status);
+  pd_arena_clear(&arena);
+  return is_same;
+}
+
+// In the snapshots of 0.1.0 an empty placeholder shape is a scalar's, whatever the graph's version. Such a
+// graph keeps that meaning, and so its handle, by getting a later version.
+static pd_status *register_under(pd_native_graphs *graphs, const Paramd__V1__RegisterGraphRequest *request,
+                                 pd_bytes handle, pd_native_graph **out_graph) {
+  if (gets_handle(graphs, request, handle)) return pd_native_graph_register(graphs, request, out_graph);
+  pd_writer graph_def = {0};
+  pd_write_raw(&graph_def, pd_bytes_of_field(request->graph_def));
+  pd_write_producer_with_scalars(&graph_def);
+  Paramd__V1__RegisterGraphRequest with_scalars = *request;
+  with_scalars.graph_def = (ProtobufCBinaryData){graph_def.size, (uint8_t *)graph_def.bytes};
+  pd_status *status = pd_writer_check(&graph_def);
+  if (!status)
+    status = pd_native_graph_register(
+        graphs, gets_handle(graphs, &with_scalars, handle) ? &with_scalars : request, out_graph);
+  pd_writer_clear(&graph_def);
+  return status;
+}
+
 static pd_status *register_source(pd_native_graphs *graphs, const pd_graph_source *source) {
   // Registering puts it back, under the handle that it gets now.
   pd_store_remove(graphs->session->store, &source->resource.key);
@@ -257,7 +290,7 @@ static pd_status *register_source(pd_native_graphs *graphs, const pd_graph_sourc
   pd_native_graph *graph = NULL;
   pd_status *status = pd_message_parse(&paramd__v1__register_graph_request__descriptor,
                                        pd_reader_of(pd_tensor_string(source->request, 0)), &arena, &request);
-  if (!status) status = pd_native_graph_register(graphs, request, &graph);
+  if (!status) status = register_under(graphs, request, source->resource.key.name, &graph);
   pd_native_graph_release(graph);
   pd_arena_clear(&arena);
   if (!status || pd_status_code(status) == PD_RESOURCE_EXHAUSTED)
