@@ -5,8 +5,8 @@
 #include <time.h>
 
 #include "client/lib/client.h"
+#include "common/base/status_facts.h"
 #include "common/base/system.h"
-#include "common/base/text.h"
 
 #define REASON_TIMEOUT (200 * PD_MILLISECOND)
 #define RETRY_PAUSE (50 * PD_MILLISECOND)
@@ -128,12 +128,8 @@ pd_status *pd_client_reach(const pd_client_wait *wait, pd_arena *arena, pd_addre
     if (!status) status = pd_error(PD_UNAVAILABLE, "no answer");
   }
   if (pd_status_code(status) == PD_UNIMPLEMENTED) status = pd_status_prefix(status, "it is not a paramd");
-  return pd_status_prefix(status, "cannot reach %s", PD_ADDRESS_TEXT(&client->address));
-}
-
-bool pd_was_never_sent(const pd_status *status) {
-  pd_bytes message = pd_bytes_of(pd_status_message(status));
-  return pd_text_skip(&message, "cannot reach ");
+  return pd_status_with_fact(pd_status_prefix(status, "cannot reach %s", PD_ADDRESS_TEXT(&client->address)),
+                             PD_NEVER_SENT);
 }
 
 // ---- Unary calls ----

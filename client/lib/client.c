@@ -6,6 +6,7 @@
 #include "client/lib/cluster/cluster.h"
 #include "client/lib/threads.h"
 #include "common/base/alloc.h"
+#include "common/base/status_facts.h"
 #include "common/base/system.h"
 #include "common/star/socket.h"
 
@@ -64,8 +65,10 @@ static pd_status *dial_star(const pd_client_wait *wait, const pd_address *addres
   pd_status *status = pd_star_dial(address, &options, out_link);
   if (!status) return NULL;
   pd_status *scope_ended = pd_scope_check(wait->scope);
-  if (!scope_ended && client->wanted_path == PD_PATH_STAR)
-    return pd_status_prefix(status, "cannot reach the Star port %s", PD_ADDRESS_TEXT(address));
+  if (!scope_ended && client->wanted_path == PD_PATH_STAR) {
+    return pd_status_with_fact(
+        pd_status_prefix(status, "cannot reach the Star port %s", PD_ADDRESS_TEXT(address)), PD_NEVER_SENT);
+  }
   pd_status_release(status);
   return scope_ended;
 }

@@ -149,9 +149,6 @@ void pd_client_end_wait(pd_client_wait *wait);
 PD_MUST_USE pd_status *pd_client_reach(const pd_client_wait *wait, pd_arena *arena, pd_address *out_peer,
                                        Paramd__V1__GetStatusResponse **out_status);
 
-// Whether a call that has failed with `status` did so for want of a connection, and so was never sent.
-bool pd_was_never_sent(const pd_status *status);
-
 // Why the latest attempt to reach the daemon failed, or NULL if it succeeded.
 PD_MUST_USE pd_status *pd_client_obstacle(pd_client *client);
 

@@ -5,6 +5,7 @@
 #include <stdio.h>
 
 #include "common/base/alloc.h"
+#include "common/base/status_facts.h"
 #include "common/base/text.h"
 
 enum { MAX_BODY = 1500, MAX_NODE_NAME = 400 };
@@ -17,10 +18,11 @@ struct pd_status {
   size_t body_size;  // of `message`, up to the count of cut bytes and the node suffix
   size_t cut_size;
   const char *suffix;  // inside `message`; empty if no node is named
+  unsigned facts;
 };
 
-static pd_status out_of_memory = {0, PD_RESOURCE_EXHAUSTED, "out of memory", 13, 0, ""};
-static pd_status would_block = {0, PD_INTERNAL, "would block", 11, 0, ""};
+static pd_status out_of_memory = {0, PD_RESOURCE_EXHAUSTED, "out of memory", 13, 0, "", 0};
+static pd_status would_block = {0, PD_INTERNAL, "would block", 11, 0, "", 0};
 
 pd_status *pd_out_of_memory(void) {
   return &out_of_memory;
@@ -43,8 +45,15 @@ static pd_status *assemble(pd_code code, const char *body, size_t body_size, siz
   memcpy(message, body, body_size);
   snprintf(message + body_size, size - body_size + 1, "%s%s", note, suffix);
   pd_text_make_utf8(message, size);
-  *status = (pd_status){1, code, message, body_size, full_size - body_size, message + suffix_at};
+  *status = (pd_status){1, code, message, body_size, full_size - body_size, message + suffix_at, 0};
   return status;
+}
+
+// Consumes `original`, and returns the new `result` with its facts.
+static pd_status *in_place_of(pd_status *original, pd_status *result) {
+  if (result != &out_of_memory) result->facts = original->facts;
+  pd_status_release(original);
+  return result;
 }
 
 pd_status *pd_error(pd_code code, const char *format, ...) {
@@ -67,27 +76,36 @@ pd_status *pd_status_prefix(pd_status *status, const char *format, ...) {
   va_end(arguments);
   size_t size =
       (size_t)snprintf(body, sizeof body, "%s: %.*s", context, (int)status->body_size, status->message);
-  pd_status *result = assemble(status->code, body, size, size + status->cut_size, status->suffix);
-  pd_status_release(status);
-  return result;
+  return in_place_of(status, assemble(status->code, body, size, size + status->cut_size, status->suffix));
 }
 
 pd_status *pd_status_at_node(pd_status *status, const char *node) {
   if (!status || strstr(status->message, NODE_OPENING)) return status;
   char suffix[MAX_NODE_NAME + 32];
   snprintf(suffix, sizeof suffix, NODE_OPENING "%.*s}}]]", MAX_NODE_NAME, node);
-  pd_status *result = assemble(status->code, status->message, status->body_size,
-                               status->body_size + status->cut_size, suffix);
-  pd_status_release(status);
-  return result;
+  return in_place_of(status, assemble(status->code, status->message, status->body_size,
+                                      status->body_size + status->cut_size, suffix));
+}
+
+// Consumes `status`. Nobody else holds the copy, unless it is pd_out_of_memory().
+static pd_status *copy_with_code(pd_status *status, pd_code code) {
+  return in_place_of(status, assemble(code, status->message, status->body_size,
+                                      status->body_size + status->cut_size, status->suffix));
 }
 
 pd_status *pd_status_recode(pd_status *status, pd_code from, pd_code to) {
-  if (!status || status->code != from) return status;
-  pd_status *result =
-      assemble(to, status->message, status->body_size, status->body_size + status->cut_size, status->suffix);
-  pd_status_release(status);
-  return result;
+  return status && status->code == from ? copy_with_code(status, to) : status;
+}
+
+pd_status *pd_status_with_fact(pd_status *status, pd_status_fact fact) {
+  if (!status) return NULL;
+  pd_status *copy = copy_with_code(status, status->code);
+  if (copy != &out_of_memory) copy->facts |= fact;
+  return copy;
+}
+
+bool pd_status_has_fact(const pd_status *status, pd_status_fact fact) {
+  return status && (status->facts & fact);
 }
 
 pd_code pd_status_code(const pd_status *status) {

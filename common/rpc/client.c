@@ -1,9 +1,11 @@
 #include "common/rpc/client.h"
 
+#include <errno.h>
 #include <grpc/support/alloc.h>
 #include <stdio.h>
 
 #include "common/base/alloc.h"
+#include "common/base/status_facts.h"
 #include "common/base/text.h"
 #include "common/rpc/credentials.h"
 #include "common/rpc/internal.h"
@@ -173,6 +175,12 @@ static pd_status *doubt_success(const client_call *call) {
   return call->streamer ? NULL : pd_error(PD_INTERNAL, "the peer answered without a message");
 }
 
+// gRPC gives the reason why it could not connect only as text, with the C library's words for errno in it.
+static bool says_connection_refused(const pd_status *status) {
+  return pd_status_code(status) == PD_UNAVAILABLE &&
+         strstr(pd_status_message(status), strerror(ECONNREFUSED));
+}
+
 // The status of a call that has ended. The cancellation token is not used afterwards.
 static pd_status *take_status(client_call *call) {
   if (call->cancel) pd_cancel_remove(call->cancel, &call->hook);
@@ -183,7 +191,8 @@ static pd_status *take_status(client_call *call) {
   if (reason) return pd_status_retain(reason);
   if (call->code == GRPC_STATUS_OK) return doubt_success(call);
   pd_code code = call->code > 0 && (int)call->code <= PD_UNAUTHENTICATED ? (pd_code)call->code : PD_UNKNOWN;
-  return pd_error(code, "%.*s", PD_BYTES_ARGS(pd_rpc_slice_bytes(&call->details)));
+  pd_status *status = pd_error(code, "%.*s", PD_BYTES_ARGS(pd_rpc_slice_bytes(&call->details)));
+  return says_connection_refused(status) ? pd_status_with_fact(status, PD_CONNECTION_REFUSED) : status;
 }
 
 static void free_buffer(grpc_byte_buffer **buffer) {

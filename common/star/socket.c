@@ -10,6 +10,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/base/status_facts.h"
 #include "common/base/system.h"
 #include "common/star/frame.h"
 
@@ -137,14 +138,15 @@ static pd_status *open_link(dialling *attempt, const struct addrinfo *address) {
   pd_star_link *link = &attempt->link;
   fcntl(link->socket, F_SETFL, O_NONBLOCK);
   setsockopt(link->socket, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
-  if (connect(link->socket, address->ai_addr, address->ai_addrlen) != 0) {
-    attempt->is_gone = errno == ECONNREFUSED;
-    if (errno != EINPROGRESS) return pd_star_link_error(link);
+  int error = connect(link->socket, address->ai_addr, address->ai_addrlen) == 0 ? 0 : errno;
+  if (error == EINPROGRESS) {
     PD_TRY(wait_until(attempt, POLLOUT));
-    int error = 0;
     getsockopt(link->socket, SOL_SOCKET, SO_ERROR, &error, &(socklen_t){sizeof error});
+  }
+  if (error) {
     attempt->is_gone = error == ECONNREFUSED;
-    if (error) return pd_error(PD_UNAVAILABLE, "%s", strerror(error));
+    pd_status *status = pd_error(PD_UNAVAILABLE, "%s", strerror(error));
+    return attempt->is_gone ? pd_status_with_fact(status, PD_CONNECTION_REFUSED) : status;
   }
   if (!attempt->options.tls) return NULL;
   PD_TRY(pd_tls_stream_new(attempt->options.tls, link->socket, attempt->options.tls_host, &link->tls));

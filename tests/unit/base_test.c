@@ -5,6 +5,7 @@
 #include "common/base/cancel.h"
 #include "common/base/hash_table.h"
 #include "common/base/log.h"
+#include "common/base/status_facts.h"
 #include "common/base/system.h"
 #include "server/base/pool.h"
 #include "tests/unit/test.h"
@@ -15,6 +16,17 @@ TEST(a_long_status_keeps_its_count_and_its_node) {
   ck_assert_uint_lt(strlen(message), 2048);
   ck_assert_str_eq(strstr(message, "..."), "... (8507 more bytes)\n\t [[{{node layer/add}}]]");
   ASSERT_ERROR(status, PD_INVALID_ARGUMENT, "outer: ");
+}
+
+TEST(a_fact_stays_with_a_status_and_is_not_read_from_its_text) {
+  pd_status *plain = pd_error(PD_UNAVAILABLE, "cannot reach refused.example");
+  pd_status *status = pd_status_with_fact(pd_status_retain(plain), PD_NEVER_SENT);
+  status =
+      pd_status_recode(pd_status_at_node(pd_status_prefix(status, "outer"), "n"), PD_UNAVAILABLE, PD_ABORTED);
+  ck_assert(pd_status_has_fact(status, PD_NEVER_SENT) && !pd_status_has_fact(status, PD_CONNECTION_REFUSED));
+  ck_assert(!pd_status_has_fact(plain, PD_NEVER_SENT) && !pd_status_with_fact(NULL, PD_NEVER_SENT));
+  ASSERT_ERROR(status, PD_ABORTED, "outer: cannot reach");
+  pd_status_release(plain);
 }
 
 TEST(a_status_is_valid_utf8) {

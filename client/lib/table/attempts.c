@@ -7,6 +7,7 @@
 
 #include "client/lib/table/fanout.h"
 #include "common/base/silence.h"
+#include "common/base/status_facts.h"
 #include "common/base/system.h"
 
 // How long a call without a time-out goes on trying.
@@ -103,7 +104,7 @@ static pd_status *repeat_soon(pd_daemon_request *request) {
 // ---- After an attempt ----
 
 static bool may_have_been_applied(const pd_daemon_request *request, const pd_status *status) {
-  if (pd_was_never_sent(status)) return false;
+  if (pd_status_has_fact(status, PD_NEVER_SENT)) return false;
   return !request->cluster || (request->member && !strstr(pd_status_message(status), PD_NOT_PRIMARY));
 }
 
@@ -152,7 +153,7 @@ static bool note_outage(pd_daemon_request *request, pd_status *status) {
   if (was_sent) request->has_met_silence = now - request->attempt_began_at > SILENCE;
   // A host that refuses the connection is still there, and its daemon may be restarting.
   request->has_lost_host = !was_sent && request->has_met_silence && !request->cluster &&
-                           !request->followers.count && !strstr(pd_status_message(status), "refused");
+                           !request->followers.count && !pd_status_has_fact(status, PD_CONNECTION_REFUSED);
   return !request->has_lost_host && now - request->outage_began_at < LONGEST_OUTAGE;
 }
 
