@@ -5,6 +5,7 @@
 // are those of the first entry, then those of the second, and so on.
 #pragma once
 
+#include "common/base/status.h"
 #include "common/embedding/position.h"
 #include "common/tensor/dtype.h"
 
@@ -42,6 +43,9 @@
 // a message that has this in it. It promises that this attempt has changed nothing. Any other UNAVAILABLE
 // does not.
 #define PD_NOT_PRIMARY "is not the primary"
+
+// Whether a message says "table 'NAME'" already, so that whoever adds context need not say it again.
+bool pd_status_names_table(const pd_status *status, pd_bytes name);
 
 enum { PD_MAX_TABLE_ENTRIES = 1 << 16, PD_MAX_TABLE_NAME = 1024, PD_MAX_TEAM_SIZE = 4096 };
 

@@ -123,7 +123,7 @@ TEST(an_open_that_a_later_daemon_refuses_takes_back_its_shards) {
     pd_table_spec spec = counting_spec(name);
     status = try_open(clients, SHARDS, &spec);
   }
-  ASSERT_ERROR(status, PD_RESOURCE_EXHAUSTED, "shard 1 of the table");
+  ASSERT_ERROR(status, PD_RESOURCE_EXHAUSTED, "shard 1 of ");
   ck_assert_uint_eq(count_tables(1), made);
   rig_end();
 }
@@ -146,8 +146,8 @@ TEST(a_table_takes_its_seed_from_its_name_and_keeps_its_own) {
 
 static void assert_nobody_gets_in(pd_sharded_table *table, int lost_shard) {
   char blamed[128];
-  snprintf(blamed, sizeof blamed, "shard %d of the table 'items', at %s", lost_shard,
-           daemons[lost_shard].address);
+  snprintf(blamed, sizeof blamed, "the daemon at %s: the embedding table 'items', shard %d of",
+           daemons[lost_shard].address, lost_shard);
   pd_table_spec spec = counting_spec("items");
   ASSERT_ERROR(read_counts(table, (float[2 * COUNTED_KEYS]){0}), PD_DATA_LOSS, blamed);
   ASSERT_ERROR(try_open(clients, SHARDS, &spec), PD_DATA_LOSS, blamed);
@@ -205,7 +205,7 @@ LOOP_TEST(the_loss_of_the_last_change_is_noticed_by_the_next_job, 2) {
   if (_i) pd_sharded_table_close(table);
   await_farewells();
   rig_restart_from(1, "older");
-  ASSERT_ERROR(try_attach("items", (pd_attach_options){0}), PD_DATA_LOSS, "shard 1 of the table");
+  ASSERT_ERROR(try_attach("items", (pd_attach_options){0}), PD_DATA_LOSS, "shard 1 of ");
   if (!_i) pd_sharded_table_close(table);
   rig_end();
 }

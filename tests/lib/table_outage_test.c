@@ -173,7 +173,7 @@ LOOP_TEST(a_time_out_tells_a_slow_daemon_from_one_that_is_down, PATHS) {
   daemon_kill(&daemons[0]);
   ASSERT_ERROR(add_one(hasty), PD_UNAVAILABLE, "gave up after 500 ms: cannot reach");
   daemon_start(&daemons[0]);
-  ASSERT_ERROR(add_one(items), PD_DATA_LOSS, "shard 0 of the table 'items'");
+  ASSERT_ERROR(add_one(items), PD_DATA_LOSS, "table 'items', shard 0 of");
   pd_sharded_table_close(hasty);
   pd_sharded_table_close(patient);
   pd_sharded_table_close(items);

@@ -50,7 +50,7 @@ LOOP_TEST(a_table_is_pushed_pulled_and_exported, PATHS) {
   ck_assert(total == 1 - 2 - 2);
   ASSERT_OK(pd_sharded_table_destroy(table));
   ASSERT_ERROR(pd_sharded_table_pull(table, &plain, true, values), PD_NOT_FOUND, "was deleted");
-  ASSERT_ERROR(pd_sharded_table_accept_loss(table), PD_NOT_FOUND, "of the table 'items', at 127.0.0.1");
+  ASSERT_ERROR(pd_sharded_table_accept_loss(table), PD_NOT_FOUND, "the daemon at 127.0.0.1");
   end(table);
 }
 

@@ -304,9 +304,11 @@ def test_a_daemon_at_its_memory_budget_refuses_new_keys_and_serves_the_old(start
     with start_daemon("--memory-budget", "32M") as daemon:
         table = paramd.EmbeddingTable(daemon.address, "greedy", 256, optimizer=paramd.Adam(), initializer=ZEROS)
         table.assign([-1], np.ones((1, 256)))
-        with pytest.raises(paramd.ResourceExhausted, match="no memory for more keys in the embedding table 'greedy'"):
+        with pytest.raises(paramd.ResourceExhausted, match="no memory for more keys in the embedding table") as refusal:
             for start in range(0, 20_000, 16):
                 table.pull(range(start, start + 16))
+        assert str(refusal.value).count("'greedy'") == 1
+        assert f"{daemon.address}: shard 0 of 1: " in str(refusal.value)
         assert table.pull(-1).sum() == 256
         table.delete()
         assert paramd.EmbeddingTable(daemon.address, "next", 256).pull(range(1000)).shape == (1000, 256)

@@ -192,13 +192,19 @@ static bool concerns_whole_call(const pd_status *status) {
   return code == PD_UNAVAILABLE || code == PD_DEADLINE_EXCEEDED || code == PD_CANCELLED;
 }
 
+// A daemon that refuses an entry says which table and shard that is.
+static bool names_its_shard(const pd_daemon_request *request, const pd_status *status) {
+  return request->table_name && pd_status_names_table(status, pd_bytes_of(request->table_name));
+}
+
 // Consumes `status`.
 static pd_status *blame_partition(const pd_daemon_request *request, pd_status *status) {
   pd_address_text buffer;
   const char *address = request->member ? pd_address_format(&request->member->address, &buffer) : "";
   // When the member refuses one entry of many, it says which.
   bool has_many = request->sizes.entries > 1 && pd_method_spans_partitions(request->call.method);
-  if (request->is_pinned || (has_many && request->member && !concerns_whole_call(status)))
+  bool says_which = (has_many && !concerns_whole_call(status)) || names_its_shard(request, status);
+  if (request->is_pinned || (request->member && says_which))
     return pd_status_prefix(status, "the member at %s", address);
   const char *at = request->member ? ", at " : "";
   if (!request->table_name || request->sizes.entries > 1)
@@ -213,6 +219,7 @@ pd_status *pd_request_blame(const pd_daemon_request *request, pd_status *status)
   pd_address_text buffer;
   const char *address = pd_address_format(&pd_request_daemon(request)->address, &buffer);
   if (request->followers.count) return pd_status_prefix(status, "the follower at %s", address);
+  if (names_its_shard(request, status)) return pd_status_prefix(status, "the daemon at %s", address);
   if (request->table_name && request->sizes.entries <= 1) {
     return pd_status_prefix(status, "shard %u of the table '%s', at %s", request->shard, request->table_name,
                             address);

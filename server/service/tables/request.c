@@ -174,6 +174,8 @@ static pd_status *check_message(const Paramd__V1__TableCall *message) {
 // ---- Entries ----
 
 pd_status *pd_status_at_shard(pd_status *status, pd_bytes name, uint32_t shard, uint32_t shard_count) {
+  if (pd_status_names_table(status, name))
+    return pd_status_prefix(status, "shard %" PRIu32 " of %" PRIu32, shard, shard_count);
   return pd_status_prefix(status, "the embedding table '%.*s', shard %" PRIu32 " of %" PRIu32,
                           PD_BYTES_ARGS(name), shard, shard_count);
 }
