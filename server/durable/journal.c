@@ -3,9 +3,9 @@
 #include "common/base/alloc.h"
 #include "common/base/system.h"
 #include "server/durable/coverage.h"
-#include "server/durable/embedding_header.h"
 #include "server/durable/graph_source.h"
 #include "server/durable/records/records.h"
+#include "server/durable/table_records.h"
 #include "server/store/containers.h"
 #include "server/store/deleted_tables.h"
 #include "server/store/embedding/filling.h"
@@ -202,36 +202,21 @@ static bool remove_resource(pd_journal *hooks, const pd_resource_key *key) {
 
 // ---- Adding ----
 
-static pd_status *append_pieces(pd_wal_journal *journal, pd_resource *table, pd_embedding_scan *scan) {
-  for (;;) {
-    pd_embedding_piece piece;
-    PD_TRY(pd_embedding_scan_next(scan, &piece));
-    if (!piece.count) return NULL;
-    append(journal, (pd_record_subject){.kind = PD_RECORD_COPY_PIECE, .resource = table, .piece = &piece});
-  }
+typedef struct logged_table {
+  pd_wal_journal *journal;
+  pd_resource *table;
+} logged_table;
+
+static bool append_table_record(void *context, pd_record_subject subject) {
+  const logged_table *logged = context;
+  uint64_t position = append(logged->journal, subject);
+  if (subject.kind != PD_RECORD_COPY_PIECE) logged->table->logged_at = position;
+  return true;
 }
 
 // Appends a new table, or all of a copy but its end.
 static void append_table(pd_wal_journal *journal, pd_resource *table, pd_record_kind kind) {
-  size_t overdraft = pd_set_overdraft(PD_UNLIMITED_OVERDRAFT);
-  pd_arena arena = {0};
-  pd_embedding_scan_info info;
-  pd_embedding_scan *scan;
-  pd_status *status =
-      pd_embedding_scan_begin((pd_embedding *)table, &(pd_embedding_scan_spec){0}, &info, &scan);
-  if (!status) {
-    const char *config = pd_config_to_text(&info.header.config, &arena);
-    if (config) {
-      table->logged_at = append(
-          journal,
-          (pd_record_subject){.kind = kind, .resource = table, .header = &info.header, .config = config});
-    }
-    status = config ? append_pieces(journal, table, scan) : pd_out_of_memory();
-    pd_embedding_header_clear(&info.header);
-    pd_embedding_scan_end(scan, false);
-  }
-  pd_arena_clear(&arena);
-  pd_set_overdraft(overdraft);
+  pd_status *status = pd_table_to_records(table, kind, append_table_record, &(logged_table){journal, table});
   if (status) table->logged_at = fail(journal, table, status);
 }
 

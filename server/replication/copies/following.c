@@ -1,7 +1,7 @@
 // The journal of the partitions' resources. It passes each change on to the write-ahead log, if there is one,
 // and to the partition's stream. A record is in the stream before any call can see that its change is over.
 #include "common/base/alloc.h"
-#include "server/durable/embedding_header.h"
+#include "server/durable/table_records.h"
 #include "server/replication/copies/state.h"
 
 static _Thread_local bool is_applying;
@@ -90,35 +90,15 @@ static pd_resource *add_and_log(pd_partition *partition, pd_resource *resource) 
   return pd_store_add_unnoted(pd_store_of(partition), resource);
 }
 
-static pd_status *stream_pieces(pd_partition *partition, pd_resource *table, pd_embedding_scan *scan) {
-  for (;;) {
-    pd_embedding_piece piece;
-    PD_TRY(pd_embedding_scan_next(scan, &piece));
-    if (!piece.count || !pd_partition_wait_for_room(partition)) return NULL;
-    stream(partition, (pd_record_subject){.kind = PD_RECORD_COPY_PIECE, .resource = table, .piece = &piece});
-  }
+static bool stream_table_record(void *partition, pd_record_subject subject) {
+  if (subject.kind == PD_RECORD_COPY_PIECE && !pd_partition_wait_for_room(partition)) return false;
+  stream(partition, subject);
+  return true;
 }
 
 // Streams a new table, or all of one that has keys but its end.
 static void stream_table(pd_partition *partition, pd_resource *table, pd_record_kind kind) {
-  size_t overdraft = pd_set_overdraft(PD_UNLIMITED_OVERDRAFT);
-  pd_arena arena = {0};
-  pd_embedding_scan_info info;
-  pd_embedding_scan *scan;
-  pd_status *status =
-      pd_embedding_scan_begin((pd_embedding *)table, &(pd_embedding_scan_spec){0}, &info, &scan);
-  if (!status) {
-    pd_record_subject subject = {.kind = kind,
-                                 .resource = table,
-                                 .header = &info.header,
-                                 .config = pd_config_to_text(&info.header.config, &arena)};
-    if (subject.config) stream(partition, subject);
-    status = subject.config ? stream_pieces(partition, table, scan) : pd_out_of_memory();
-    pd_embedding_header_clear(&info.header);
-    pd_embedding_scan_end(scan, false);
-  }
-  pd_arena_clear(&arena);
-  pd_set_overdraft(overdraft);
+  pd_status *status = pd_table_to_records(table, kind, stream_table_record, partition);
   if (status) pd_partition_break(partition, status);
 }
 
