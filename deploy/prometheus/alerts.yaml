@@ -1,4 +1,4 @@
-# Prometheus rules for a replicated cluster of paramd. They take each cluster to be one Prometheus job.
+# Prometheus rules for a replicated cluster of paramd, and for followers. They take each cluster to be one Prometheus job.
 groups:
   - name: paramd-replication
     rules:
@@ -38,3 +38,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "Changes on {{ $labels.instance }} wait {{ $value | humanizeDuration }} for their copies."
+
+  - name: paramd-followers
+    rules:
+      - alert: ParamdFollowerLag
+        expr: paramd_follower_lag_seconds > 60
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The follower {{ $labels.instance }} is {{ $value | humanizeDuration }} behind its source. Its status page says why."

@@ -11,6 +11,7 @@ tests:
       - {series: 'paramd_member_copied_bytes_total{job="ads",instance="a"}', values: 0+100x19 1900x20}
       - {series: 'paramd_member_copied_bytes_total{job="ads",instance="b"}', values: 0x40}
       - {series: 'paramd_member_lag_seconds{job="ads",instance="a"}', values: 0x2 1 0x15 1x20}
+      - {series: 'paramd_follower_lag_seconds{job="ads",instance="c"}', values: 0.05 65 125 185 0.05x15 60+60x20}
     promql_expr_test:
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 4m, exp_samples: []}
       - {expr: 'ALERTS{alertstate="firing"}', eval_time: 19m, exp_samples: []}
@@ -22,3 +23,4 @@ tests:
           - {labels: '{alertname="ParamdCopiesMissing"}', value: 1}
           - {labels: '{alertname="ParamdMoveStuck"}', value: 1}
           - {labels: '{alertname="ParamdCopiesLag"}', value: 1}
+          - {labels: '{alertname="ParamdFollowerLag"}', value: 1}
