@@ -66,7 +66,9 @@ static struct bufferevent *on_connection(struct event_base *base, void *context)
     evconnlistener_disable(server->listener);
     event_add(server->sweeper, &(struct timeval){0, 1000});
   }
-  struct bufferevent *added = bufferevent_socket_new(base, -1, 0);
+  // The bufferevent closes the socket, after it has stopped watching it. evhttp would close it while our
+  // reference keeps its events in the loop, and by their removal the number might be another thread's.
+  struct bufferevent *added = bufferevent_socket_new(base, -1, BEV_OPT_CLOSE_ON_FREE);
   if (!added) return NULL;
   // evhttp goes on reading while it writes an answer, so its input needs a bound.
   bufferevent_setwatermark(added, EV_READ, 0, 2 * MAX_REQUEST_BYTES);
