@@ -21,6 +21,10 @@ $(BUILD)/bin/wal-fuzz: $(call archives_of,server/durable server/store server/bas
 ifeq ($(MODE),fuzz)
 # Instrumented loops cannot be vectorised, although the kernels ask for that.
 $(BUILD)/obj/server/kernels/%.o: WARNINGS += -Wno-pass-failed
+# The targets link these and spend no time in them, and optimising instrumented code is most of the build.
+COLD_FOLDERS := client/lib $(addprefix server/,kernels collective net runtime replication/etcd replication/member \
+	service/eager service/worker service/observe service/coordination)
+$(foreach folder,$(COLD_FOLDERS),$(BUILD)/obj/$(folder)/%.o): override CFLAGS += -O0
 endif
 # The fuzzer cannot forge checksums, so these targets take the place of the comparison.
 $(BUILD)/bin/checkpoint-fuzz $(BUILD)/bin/wal-fuzz: private MORE_LIBRARIES = -lisal -lsnappy $(S3_LIBRARIES) -Wl,--wrap=pd_checksum_matches
