@@ -99,7 +99,7 @@ build/packages.stamp: deploy/install-packages deploy/packages.txt
 
 $(GENERATED)/%.pb-c.c: proto/%.proto | $(PACKAGES_INSTALLED)
 	@mkdir -p $(GENERATED)
-	@protoc-c -Iproto --c_out=$(GENERATED) $<
+	@protoc -Iproto --c_out=$(GENERATED) $<
 
 $(BUILD)/obj/%.o: %.c | $(PROTO_SOURCES)
 	@mkdir -p $(@D)

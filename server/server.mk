@@ -65,6 +65,6 @@ $(BUILD)/obj/server/service/observe/pages.o: \
 # The descriptors that server reflection hands out.
 $(GENERATED)/descriptors.inc: $(PROTOS) | $(PACKAGES_INSTALLED)
 	@mkdir -p $(@D)
-	@protoc-c -Iproto --descriptor_set_out=$@.pb $(PROTOS)
+	@protoc -Iproto --descriptor_set_out=$@.pb $(PROTOS)
 	@$(call as_c_bytes,$@.pb) >$@
 $(BUILD)/obj/server/service/standard/schemas.o: $(GENERATED)/descriptors.inc

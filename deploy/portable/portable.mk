@@ -2,8 +2,12 @@
 
 .PHONY: portable portable-files test-portable test-debian-13
 
+# What another toolchain has built is removed first, since the dates of its files tell make nothing.
 portable: ## build a self-contained wheel and tarball in build/portable/dist; needs micromamba or conda
-	@toolchain=$$(deploy/portable/toolchain) && $(MAKE) MODE=portable TOOLCHAIN="$$toolchain" portable-files
+	@toolchain=$$(deploy/portable/toolchain) && \
+		{ cmp -s "$$toolchain/installed" build/portable/toolchain || rm -rf build/portable; } && \
+		mkdir -p build/portable && cp "$$toolchain/installed" build/portable/toolchain && \
+		$(MAKE) MODE=portable TOOLCHAIN="$$toolchain" portable-files
 
 test-portable: portable ## install and use those in bare Debian 11 and 13, and beside other packages; needs root
 	tests/portable/use-in bullseye build/portable/dist

@@ -3,8 +3,7 @@
 
 $(if $(TOOLCHAIN),,$(error MODE=portable is for `make portable`, which installs its toolchain))
 TARGET := $(shell uname -m)-conda-linux-gnu
-export PATH := $(TOOLCHAIN)/bin:$(PATH)
-export PKG_CONFIG_LIBDIR := $(TOOLCHAIN)/lib/pkgconfig
+export PATH := $(TOOLCHAIN)-protoc/bin:$(TOOLCHAIN)/bin:$(PATH)
 
 # COMPILER_LAUNCHER may name ccache.
 CC := $(COMPILER_LAUNCHER) $(TOOLCHAIN)/bin/$(TARGET)-gcc

@@ -25,7 +25,7 @@ def _pool():
     with tempfile.NamedTemporaryFile() as descriptors:
         files = [f"paramd/v1/{name}.proto" for name in ("paramd", "monitor", "tables", "follow")]
         subprocess.run(
-            ["protoc-c", f"--descriptor_set_out={descriptors.name}", "--include_imports", *files],
+            ["protoc", f"--descriptor_set_out={descriptors.name}", "--include_imports", *files],
             cwd=ROOT / "proto",
             check=True,
         )
