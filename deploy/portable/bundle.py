@@ -15,6 +15,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -22,7 +23,7 @@ import paramd_build
 
 TOOLCHAIN = Path(sys.prefix)
 TARGET = f"{platform.machine()}-conda-linux-gnu"
-OLDEST_GLIBC = (2, 28)  # the toolchain's sysroot
+PLATFORM_TAG = f"manylinux_2_28_{platform.machine()}"  # as the toolchain's sysroot
 
 # Every system has these. TensorFlow has loaded its own before it loads paramd's ops.
 NOT_BUNDLED = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|gcc_s|tensorflow_framework)|ld-linux.*)\.so\.\d+")
@@ -147,12 +148,14 @@ def files_below(folder: Path) -> dict[str, bytes]:
     return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(folder.rglob("*")) if path.is_file()}
 
 
-def check_tag(wheel: Path) -> None:
-    report = " ".join(output_of("auditwheel", "show", wheel).split())
-    found = re.search(r'is consistent with the following platform tag: "manylinux_(\d+)_(\d+)_', report)
-    if not found or (int(found[1]), int(found[2])) > OLDEST_GLIBC:
-        wheel.unlink()
-        sys.exit(f"auditwheel does not accept the wheel's tag: {report}")
+def is_accepted(wheel: Path, tag: str) -> bool:
+    """Whether auditwheel grants the tag, and finds no library to add. The op library needs TensorFlow's own."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = ["--plat", tag, "--only-plat", "--exclude", "libtensorflow_framework.so.2", "-z", "0", "-w", folder]
+        if subprocess.run(["auditwheel", "repair", *options, str(wheel)], check=False).returncode != 0:
+            return False
+        with zipfile.ZipFile(Path(folder, wheel.name)) as repaired:
+            return not any(name.startswith("paramd.libs/") for name in repaired.namelist())
 
 
 def main(build: Path) -> None:
@@ -161,9 +164,10 @@ def main(build: Path) -> None:
     bundle = build / "bundle"
     make_bundle(build, bundle)
     native = {name: content for name, content in files_below(bundle).items() if not name.startswith("notices/")}
-    tag = "manylinux_{}_{}_{}".format(*OLDEST_GLIBC, platform.machine())
-    wheel = paramd_build.pack_wheel(build / "dist", tag, native, files_below(bundle / "notices"))
-    check_tag(wheel)
+    wheel = paramd_build.pack_wheel(build / "dist", PLATFORM_TAG, native, files_below(bundle / "notices"))
+    if not is_accepted(wheel, PLATFORM_TAG):
+        wheel.unlink()
+        sys.exit("auditwheel finds that the wheel needs more of the system than its tag allows")
     print(wheel)
 
 
