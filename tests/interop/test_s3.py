@@ -11,7 +11,7 @@ from harness.checkpoints import Table, merge, reset_peak_memory, restore, save
 from harness.differential import Case, Op, disagreement, outcome
 from harness.files import matching_files, read_file
 from harness.s3 import KEY_ID, MIB, SECRET, Proxy, s3_daemon, s3_environment
-from harness.tasks import PARAMD, ROOT, SANITIZED, Daemon, environment
+from harness.tasks import PARAMD, ROOT, SANITIZED, Daemon, environment, on_a_system_that_trusts
 from harness.worker import Worker, fails_with
 
 VALUES = {
@@ -237,3 +237,6 @@ def test_https_checks_the_certificate(bucket, tmp_path):
         for trust in ({"AWS_CA_BUNDLE": str(pem)}, {"S3_VERIFY_SSL": "0"}):
             with s3_daemon(proxy.address, bucket.url, S3_USE_HTTPS="", **trust) as task:
                 save(Worker(task.address), f"{bucket.url}/c", ["t"], [np.ones(2 * MIB, np.uint8)])
+        env = s3_environment(proxy.address, S3_USE_HTTPS="")
+        with Daemon.alone("--s3-root", bucket.url, env=env, wrapper=on_a_system_that_trusts(pem)) as task:
+            save_one(task, f"{bucket.url}/c")

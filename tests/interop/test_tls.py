@@ -17,7 +17,7 @@ from harness.graphs import Graph
 from harness.groups import Cluster
 from harness.load import DOORS, bench, paramctl
 from harness.native import GrpcClient
-from harness.tasks import BUILD, PARAMD, ROOT, Daemon, environment, free_addresses
+from harness.tasks import BUILD, PARAMD, ROOT, Daemon, environment, free_addresses, on_a_system_that_trusts
 from harness.worker import message
 
 HELLO = b"PDST" + struct.pack("<HH", 1, 1)
@@ -200,3 +200,9 @@ def test_the_members_of_a_collective_group_use_tls(keys):
         command = [BUILD / "bin/paramd-bench", "--workload", "allreduce", "--target", ",".join(cluster.addresses)]
         command += ["--sizes", "4K,2M", "--seconds", "0.05", *identity(keys, "client"), *trusting(keys)]
         subprocess.run(command, check=True, timeout=90)
+
+
+@pytest.mark.parametrize("path", ["grpc", "star"])
+def test_a_client_that_names_no_authority_trusts_the_systems(keys, one_way, path):
+    command = [BUILD / "bin/paramctl", "--target", one_way.address, "--tls", "--path", path, "tables"]
+    subprocess.run([*on_a_system_that_trusts(keys / "ca.crt"), *command], env=environment(), check=True, timeout=60)

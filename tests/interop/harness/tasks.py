@@ -18,6 +18,12 @@ SANITIZED = BUILD.name in ("asan", "tsan")
 _reservations = []
 
 
+def on_a_system_that_trusts(authority):
+    """What to put before a command, so that it alone sees this file as the system's list of authorities."""
+    script = 'mount --bind "$0" /etc/ssl/certs/ca-certificates.crt && exec "$@"'
+    return ["unshare", "--map-root-user", "--mount", "sh", "-c", script, authority]
+
+
 def free_addresses(count):
     """Ports that refuse connections until a task listens on them, and that nobody else is given meanwhile.
 
