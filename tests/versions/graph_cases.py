@@ -24,9 +24,12 @@ def build_loops():
     shift = tf.get_variable("shift", initializer=[0.1, 0.2])
     ids = tf.placeholder_with_default([1, 7, 2], [None])
 
+    # TensorFlow cannot place the gradient of a product with a resource that is read inside the loop.
+    factors = tf.convert_to_tensor(scale)
+
     def scaled(row):
         with tf.device(scale.device):
-            return row * scale
+            return row * factors
 
     def repeat(i):
         def body(j, row):
