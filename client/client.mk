@@ -40,7 +40,7 @@ WITH_LIBPARAMD = -L$(BUILD)/lib -Wl,-rpath,'$$ORIGIN/../lib' -lparamd
 $(BUILD)/include/paramd.h: client/lib/paramd.h
 	@mkdir -p $(@D) && cp $< $@
 
-$(BUILD)/lib/pkgconfig/paramd.pc: client/client.mk common/base/version.h
+$(BUILD)/lib/pkgconfig/paramd.pc: client/client.mk common/base/version.h | $(PACKAGES_INSTALLED)
 	@mkdir -p $(@D)
 	@printf '%s\n' 'prefix=$${pcfiledir}/../..' 'Name: paramd' 'Description: The C client of the paramd parameter server' \
 		'Version: $(VERSION)' 'Cflags: -I$${prefix}/include' 'Libs: -L$${prefix}/lib -lparamd' \
@@ -83,7 +83,7 @@ wheel: $(BUILD)/python/extension.so $(BUILD)/bin/paramd ## build the Python pack
 
 # Python loads TensorFlow's libraries privately, so the op library sees their functions only if it names the one that
 # has them. An empty library of that name lets the linker write that down with no TensorFlow installed.
-$(BUILD)/obj/libtensorflow_framework.so.2:
+$(BUILD)/obj/libtensorflow_framework.so.2: | $(PACKAGES_INSTALLED)
 	@mkdir -p $(@D)
 	@$(CC) -shared -nostdlib -Wl,-soname,$(@F) -x c /dev/null -o $@
 

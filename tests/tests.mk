@@ -13,13 +13,13 @@ $(BUILD)/bin/unit-tests: private MORE_LIBRARIES += $(JOIN_BURSTS)
 
 # lib-tests loads it into daemons. It is built without sanitisers, since it runs before they have started.
 $(BUILD)/bin/lib-tests: | $(BUILD)/bin/count-locks.so
-$(BUILD)/bin/count-locks.so: tests/tools/count_locks.c tests/tools/lock_counts.h
+$(BUILD)/bin/count-locks.so: tests/tools/count_locks.c tests/tools/lock_counts.h | $(PACKAGES_INSTALLED)
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
 	@$(CC) $(LANGUAGE) $(WARNINGS) -O2 -shared -fPIC $< -o $@
 
 # The tests of the write-ahead log load it into daemons, in the same way.
-$(BUILD)/bin/faulty-disk.so: tests/tools/faulty_disk.c
+$(BUILD)/bin/faulty-disk.so: tests/tools/faulty_disk.c | $(PACKAGES_INSTALLED)
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
 	@$(CC) $(LANGUAGE) $(WARNINGS) -O2 -shared -fPIC $< -o $@
