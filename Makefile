@@ -56,7 +56,8 @@ endif
 VECTORISE := $(if $(filter opt portable,$(MODE)),-O3)
 # Integer tensors wrap, and no kernel reads errno or the floating-point flags.
 LANGUAGE := -std=c11 -D_GNU_SOURCE -fwrapv -fno-math-errno -fno-trapping-math -I. -isystem $(GENERATED)
-WERROR ?= -Werror
+# A new compiler's new warnings must not stop a user's build.
+WERROR ?= $(if $(filter lint build/tidy/%,$(MAKECMDGOALS)),-Werror)
 WARNINGS := -Wall -Wextra -Wshadow -Wstrict-prototypes -Wmissing-prototypes $(WERROR)
 COMPILE = $(CC) $(LANGUAGE) $(WARNINGS) $(MODE_FLAGS_$(MODE)) $(FILE_FLAGS) -pthread -fPIC -fvisibility=hidden -MD -MP $(CFLAGS)
 # C++ is only for calling a library that has no C interface.
