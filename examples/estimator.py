@@ -38,6 +38,7 @@ def build_estimator(model_dir: str) -> Any:
         linear_feature_columns=[item, columns.bucketized_column(price, [0.2, 0.4, 0.6, 0.8])],
         dnn_feature_columns=[columns.embedding_column(user, 8), columns.embedding_column(item, 8), price],
         dnn_hidden_units=[32],
+        dnn_activation_fn=tf.square,  # It multiplies features, and has no kink at which rounding could part two runs.
         dnn_optimizer=lambda: tf.train.AdamOptimizer(0.02),
         loss_reduction=tf.losses.Reduction.SUM_OVER_BATCH_SIZE,
         config=tf.estimator.RunConfig(model_dir, tf_random_seed=1),

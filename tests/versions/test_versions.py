@@ -91,16 +91,15 @@ def test_graph_job(version, case, request):
     assert list(differences(expected, actual)) == []
 
 
-# On 2.15 the two runs have the same loss after 40 steps, and are 0.8% apart after 100.
-@pytest.mark.parametrize(("version", "steps", "least_auc"), [("1.14", 200, 0.9), ("2.4", 200, 0.9), ("2.15", 40, 0.6)])
-def test_the_estimator_example(version, steps, least_auc, tmp_path_factory):
+@pytest.mark.parametrize("version", ["1.14", "2.4", "2.15"])
+def test_the_estimator_example(version, tmp_path_factory):
     def run(cluster):
         config = json.dumps({"cluster": cluster, "task": {"type": "chief", "index": 0}})
         folder = tmp_path_factory.mktemp("model")
-        return output_of(version, ROOT / "examples/estimator.py", folder, "--steps", str(steps), TF_CONFIG=config)
+        return output_of(version, ROOT / "examples/estimator.py", folder, "--steps", "200", TF_CONFIG=config)
 
     expected, actual = run_on_both(version, ["chief"], run)
-    assert actual["global_step"] == steps and actual["auc"] > least_auc
+    assert actual["global_step"] == 200 and actual["auc"] > 0.9
     assert list(differences(expected, actual)) == []
 
 
