@@ -81,17 +81,10 @@ wheel: $(BUILD)/python/extension.so $(BUILD)/bin/paramd ## build the Python pack
 
 # ---- The op library for TensorFlow ----
 
-# Python loads TensorFlow's libraries privately, so the op library sees their functions only if it names the one that
-# has them. An empty library of that name lets the linker write that down with no TensorFlow installed.
-$(BUILD)/obj/libtensorflow_framework.so.2: | $(PACKAGES_INSTALLED)
-	@mkdir -p $(@D)
-	@$(CC) -shared -nostdlib -Wl,-soname,$(@F) -x c /dev/null -o $@
-
-$(BUILD)/tensorflow/paramd_ops.so: $(call objects_of,$(call sources_in,client/tensorflow)) $(BUILD)/lib/libparamd.so \
-		$(BUILD)/obj/libtensorflow_framework.so.2
+$(BUILD)/tensorflow/paramd_ops.so: $(call objects_of,$(call sources_in,client/tensorflow)) $(BUILD)/lib/libparamd.so
 	@mkdir -p $(@D)
 	@echo "  LINK $@"
-	@$(LINK) -shared -Wl,-z,now $(filter %.o,$^) $(WITH_LIBPARAMD) -Wl,--no-as-needed $(filter %.so.2,$^) -o $@
+	@$(LINK) -shared -Wl,-z,now $(filter %.o,$^) $(WITH_LIBPARAMD) -ldl -o $@
 
 all wheel: $(BUILD)/tensorflow/paramd_ops.so
 

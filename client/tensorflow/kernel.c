@@ -69,6 +69,7 @@ static void destroy_kernel(void *pointer) {
 
 // A malformed definition fails the loading of the library, and not these calls.
 void pd_tf_register(const pd_tf_op *op, void *(*create)(TF_OpKernelConstruction *)) {
+  if (!pd_tf_find_functions()) return;
   TF_OpDefinitionBuilder *builder = TF_NewOpDefinitionBuilder(op->name);
   for (const char *const *spec = op->inputs; spec && *spec; spec++)
     TF_OpDefinitionBuilderAddInput(builder, *spec);

@@ -25,8 +25,8 @@ TOOLCHAIN = Path(sys.prefix)
 TARGET = f"{platform.machine()}-conda-linux-gnu"
 PLATFORM_TAG = f"manylinux_2_28_{platform.machine()}"  # as the toolchain's sysroot
 
-# Every system has these. TensorFlow has loaded its own before it loads paramd's ops.
-NOT_BUNDLED = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|gcc_s|tensorflow_framework)|ld-linux.*)\.so\.\d+")
+# Every system has these.
+NOT_BUNDLED = re.compile(r"(lib(c|m|dl|rt|pthread|resolv|gcc_s)|ld-linux.*)\.so\.\d+")
 LOADED_ON_DEMAND = ["libcurl.so.4"]
 LINKED_STATICALLY = ["libopenblas.a"]
 # In place of the toolchain's path in the libraries' defaults, such as OpenSSL's configuration and modules. Only root
@@ -149,9 +149,9 @@ def files_below(folder: Path) -> dict[str, bytes]:
 
 
 def is_accepted(wheel: Path, tag: str) -> bool:
-    """Whether auditwheel grants the tag, and finds no library to add. The op library needs TensorFlow's own."""
+    """Whether auditwheel grants the tag, and finds no library to add."""
     with tempfile.TemporaryDirectory() as folder:
-        options = ["--plat", tag, "--only-plat", "--exclude", "libtensorflow_framework.so.2", "-z", "0", "-w", folder]
+        options = ["--plat", tag, "--only-plat", "-z", "0", "-w", folder]
         if subprocess.run(["auditwheel", "repair", *options, str(wheel)], check=False).returncode != 0:
             return False
         with zipfile.ZipFile(Path(folder, wheel.name)) as repaired:
