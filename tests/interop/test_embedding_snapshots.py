@@ -145,7 +145,8 @@ def two_shards(tmp_path_factory):
 @pytest.mark.parametrize("count", [1, 3])
 def test_a_table_is_the_same_on_another_number_of_daemons(tmp_path, two_shards, count):
     directories, saved, trained = two_shards
-    with resharded(directories, tmp_path, count) as tasks:
+    flags = ["--reshard-accept-loss"] if count == 1 else []  # One daemon can keep only one variable "both".
+    with resharded(directories, tmp_path, count, *flags) as tasks:
         for task in tasks:
             task.kill()
     with resharded(directories, tmp_path, count) as tasks:

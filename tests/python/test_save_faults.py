@@ -177,6 +177,7 @@ def test_a_full_disk_leaves_the_older_save_whole(trained, copy):
     assert files_of(copy) == before
     (copy / "whole/part-0123456789abcdef-0000.data.new-1").write_text("of a save that was interrupted")
     (copy / "whole/part-of-my-notes").write_text("mine")
+    shutil.rmtree(copy / "changes")  # The old parts would stay for it.
     paramd.save(trained, copy / "whole")
     assert len(files_of(copy / "whole")) == 4 and (copy / "whole/part-of-my-notes").exists()
     assert_same_state(read_tables(copy / "whole"), state_of(trained))
