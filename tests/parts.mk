@@ -17,7 +17,14 @@ DESELECTED_asan := tests/interop/test_elementwise.py::test_graphs_that_the_optim
 	tests/interop/test_default_access.py::test_a_keras_job_trains_with_no_flag_while_an_outsider_is_refused \
 	tests/python/test_on_disk.py::test_four_times_the_budget_trains_and_survives_a_kill
 
-test_files = $(filter-out $(LEFT_OUT_$(MODE)),$(sort $(wildcard $(1))))
+# CI has time for about half of the rest. These bring bad input, fail calls halfway, or end what is still in use.
+CORE_FILES := $(patsubst %,tests/interop/test_%.py,bad_input checkpoint_safety cluster_calls collective_faults \
+	coordination_service eager_service files follow_calls functions lifetime native ops queues s3_faults star \
+	stored_tables table_calls tensor_lists worker_service)
+CORE_FILES += $(patsubst %,tests/python/test_%.py,client cluster_failover embedding followers save_faults teams wal_faults)
+
+chosen_of = $(if $(ONLY_CORE),$(filter $(CORE_FILES),$(1)),$(1))
+test_files = $(filter-out $(LEFT_OUT_$(MODE)),$(call chosen_of,$(sort $(wildcard $(1)))))
 
 # ---- The parts ----
 

@@ -75,7 +75,7 @@ ifndef ARGS
 	PARAMD_BUILD=$(BUILD) TEST_ENV=tf-2.15 tests/run-pytest tests/tensorflow tests/slow/test_coordinated_job.py
 endif
 
-test-asan: ## run `make test` under ASan and UBSan
+test-asan: ## run `make test` under ASan and UBSan; ONLY_CORE=1 leaves out half of the pytest files
 	@$(MAKE) MODE=asan test
 
 .PHONY: test-lib
