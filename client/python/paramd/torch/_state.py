@@ -15,8 +15,9 @@ import torch
 
 from paramd._contents import Contents
 from paramd._embedding import EmbeddingTable
-from paramd._errors import InvalidArgument, ResourceExhausted
+from paramd._errors import InvalidArgument
 from paramd._rules import Normal, Uniform
+from paramd._sizes import check_contents_fit
 from paramd.torch import _watch
 from paramd.torch._link import Link, Unsupported
 
@@ -45,14 +46,11 @@ _MAX_UNUSED_BYTES = 64 << 20  # of the rows that a weight has for keys which the
 
 
 def _check_size(table: EmbeddingTable, most_bytes: int) -> None:
-    stats = table.stats()
-    size = stats.rows * (16 + 4 * (table.dim + table.state_size)) + stats.candidates * 24
-    if size > most_bytes:
-        raise ResourceExhausted(
-            f"the table {table.name!r} would take {size} bytes in this process, which is more than the limit of "
-            f"{most_bytes}. Let the daemons save it, with paramd.torch.state_dict(model, location); or leave it "
-            "out, with the module's save_rows=False; or raise the module's max_state_bytes."
-        )
+    remedy = (
+        "Let the daemons save it, with paramd.torch.state_dict(model, location); or leave it out, with the module's "
+        "save_rows=False; or raise the module's max_state_bytes."
+    )
+    check_contents_fit(table, most_bytes, remedy)
 
 
 def tensor_of(array: Any) -> torch.Tensor:

@@ -14,9 +14,10 @@ import numpy as np
 
 from paramd._contents import Contents
 from paramd._embedding import EmbeddingTable
-from paramd._errors import InvalidArgument, ResourceExhausted
+from paramd._errors import InvalidArgument
 from paramd._keys import Floats, Ints
 from paramd._rules import Normal, Uniform
+from paramd._sizes import check_contents_fit
 from paramd.tensorflow._keras.errors import Unsupported
 
 _VERSION = 1
@@ -29,13 +30,8 @@ INITIALIZERS: dict[str, type[Normal | Uniform]] = {"Normal": Normal, "Uniform": 
 
 
 def _check_size(table: EmbeddingTable) -> None:
-    stats = table.stats()
-    size = stats.rows * (16 + 4 * (table.dim + table.state_size)) + stats.candidates * 24
-    if size > _MAX_BYTES:
-        raise ResourceExhausted(
-            f"the table {table.name!r} would take {size} bytes in this process, which is more than the limit of "
-            f"{_MAX_BYTES}. Save it with tf.train.Checkpoint, which takes a page at a time, or with paramd.save."
-        )
+    remedy = "Save it with tf.train.Checkpoint, which takes a page at a time, or with paramd.save."
+    check_contents_fit(table, _MAX_BYTES, remedy)
 
 
 # ---- Arrays ----
