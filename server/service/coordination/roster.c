@@ -107,42 +107,48 @@ static bool may_register(const pd_roster *roster, const listed_task *task, uint6
   return roster->allows_restarts && pd_status_code(task->failure) == PD_UNAVAILABLE;
 }
 
+static pd_status *register_again(const pd_roster *roster, listed_task *task, uint64_t incarnation,
+                                 int64_t now) {
+  if (!may_register(roster, task, incarnation)) return refuse(task);
+  connect_task(task, incarnation, now);
+  return NULL;
+}
+
+static pd_status *take_heartbeat(PD_UNUSED const pd_roster *roster, listed_task *task, uint64_t incarnation,
+                                 int64_t now) {
+  if (task->failure) return refuse(task);
+  if (task->incarnation != incarnation) {
+    // It may be a late one of the process that has been replaced, so the present one does not fail.
+    return pd_error(PD_ABORTED, "/job:%s/task:%d has registered with another incarnation", task->job,
+                    task->index);
+  }
+  task->last_heartbeat = now;
+  return NULL;
+}
+
 // ---- The interface ----
 
-pd_status *pd_roster_register(pd_roster *roster, const Tensorflow__CoordinatedTask *name,
-                              uint64_t incarnation, int64_t now) {
+typedef pd_status *update_fn(const pd_roster *roster, listed_task *task, uint64_t incarnation, int64_t now);
+
+// Lists a new task as connected, or calls `update` on a listed one, with the mutex held.
+static pd_status *add_or_update(pd_roster *roster, const Tensorflow__CoordinatedTask *name,
+                                uint64_t incarnation, int64_t now, update_fn *update) {
   pthread_mutex_lock(&roster->mutex);
   listed_task *task = find_locked(roster, name);
-  pd_status *status = NULL;
-  if (!task) {
-    status = add_locked(roster, name, incarnation, now);
-  } else if (may_register(roster, task, incarnation)) {
-    connect_task(task, incarnation, now);
-  } else {
-    status = refuse(task);
-  }
+  pd_status *status =
+      task ? update(roster, task, incarnation, now) : add_locked(roster, name, incarnation, now);
   pthread_mutex_unlock(&roster->mutex);
   return status;
 }
 
+pd_status *pd_roster_register(pd_roster *roster, const Tensorflow__CoordinatedTask *name,
+                              uint64_t incarnation, int64_t now) {
+  return add_or_update(roster, name, incarnation, now, register_again);
+}
+
 pd_status *pd_roster_note_heartbeat(pd_roster *roster, const Tensorflow__CoordinatedTask *name,
                                     uint64_t incarnation, int64_t now) {
-  pthread_mutex_lock(&roster->mutex);
-  listed_task *task = find_locked(roster, name);
-  pd_status *status = NULL;
-  if (!task) {
-    status = add_locked(roster, name, incarnation, now);
-  } else if (task->failure) {
-    status = refuse(task);
-  } else if (task->incarnation != incarnation) {
-    // It may be a late one of the process that has been replaced, so the present one does not fail.
-    status = pd_error(PD_ABORTED, "/job:%s/task:%d has registered with another incarnation", task->job,
-                      task->index);
-  } else {
-    task->last_heartbeat = now;
-  }
-  pthread_mutex_unlock(&roster->mutex);
-  return status;
+  return add_or_update(roster, name, incarnation, now, take_heartbeat);
 }
 
 void pd_roster_disconnect(pd_roster *roster, const Tensorflow__CoordinatedTask *name) {
