@@ -1,5 +1,11 @@
 """TensorFlow's coordination service, call by call. tests/slow/test_coordinated_job.py has whole jobs."""
 
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+
+import grpc
 import pytest
 
 from harness import schemas
@@ -160,3 +166,28 @@ def test_another_ps_registers_and_is_missed_when_it_stops():
             leader.turn_on(timeout=100)
             wait_for(lambda: leader.state(second) == (FAILED, UNAVAILABLE), "the heartbeats to be missed")
         assert waiting.exception().code().name == "UNAVAILABLE"
+
+
+def test_the_wait_for_a_lost_heartbeat_does_not_put_off_the_next():
+    """A call is given up after half a timeout. With a quarter before and after it, one loss would fail the task."""
+    timeout, arrivals = 0.4, []
+
+    def lose(_, call):
+        arrivals.append(time.monotonic())
+        given_up = threading.Event()
+        if call.add_callback(given_up.set):
+            given_up.wait()
+        return b""
+
+    methods = {"RegisterTask": lambda *_: b"", "Heartbeat": lose}
+    handlers = {name: grpc.unary_unary_rpc_method_handler(method) for name, method in methods.items()}
+    service = grpc.method_handlers_generic_handler("tensorflow.CoordinationService", handlers)
+    leader = grpc.server(ThreadPoolExecutor(4), [service])
+    cluster = {"ps": [f"127.0.0.1:{leader.add_insecure_port('127.0.0.1:0')}", *free_addresses(1)]}
+    leader.start()
+    try:
+        with Daemon.in_cluster(cluster, "ps", 1) as daemon:
+            Service(daemon, cluster, 1).turn_on(timeout=int(timeout * 1000))
+            wait_for(lambda: any(b - a < 0.6 * timeout for a, b in pairwise(arrivals)), "a prompt heartbeat", 10)
+    finally:
+        leader.stop(0).wait()

@@ -99,8 +99,8 @@ static pd_status *send_heartbeat(pd_agent *agent, registration *joined) {
 
 // ---- The thread ----
 
-// Makes the call that is due, and returns how long to wait before the next. A refused heartbeat does not make
-// it register again, since that would hide from the coordinator why its steps have failed.
+// Makes the call that is due, and returns the time from its start to the next. A refused heartbeat does not
+// make it register again, since that would hide from the coordinator why its steps have failed.
 static int64_t report_to_leader(pd_agent *agent, registration *joined) {
   int64_t interval = joined->heartbeat_timeout / HEARTBEATS_PER_TIMEOUT;
   bool was_registered = joined->is_registered;
@@ -138,10 +138,12 @@ static void *keep_reporting(void *context) {
     if (!joined) break;
     pthread_mutex_unlock(&agent->mutex);
     free_registration(replaced);
-    int64_t pause = report_to_leader(agent, joined);
+    // The wait for an answer counts as part of the pause, or one lost heartbeat would use up the timeout.
+    int64_t start = pd_now();
+    int64_t due = start + report_to_leader(agent, joined);
     pthread_mutex_lock(&agent->mutex);
     if (!agent->requested && !pd_cancel_reason(&agent->stopping))
-      pd_condition_wait_for(&agent->changed, &agent->mutex, pause);
+      pd_condition_wait_for(&agent->changed, &agent->mutex, due - pd_now());
   }
   pthread_mutex_unlock(&agent->mutex);
   free_registration(joined);
