@@ -60,6 +60,26 @@ def test_a_root_inside_the_state_directory_is_not_private(tmp_path):
         assert read_file(Worker(task.address), tmp_path / "files/rows") == b"public"
 
 
+def test_a_pattern_passes_over_links_that_the_root_refuses(tmp_path):
+    root = tmp_path / "root"
+    for run, latest in {"good": "v1", "stale": "removed", "moved": tmp_path}.items():
+        (root / run / "v1").mkdir(parents=True)
+        (root / run / "latest").symlink_to(latest)
+    for folder in (root / "good/v1", tmp_path):
+        (folder / "rows").touch()
+    with Daemon.alone("--file-root", root) as task:
+        for rest in ("latest", "latest/rows"):
+            assert matching_files(Worker(task.address), f"{root}/*/{rest}") == [f"{root}/good/{rest}"]
+
+
+def test_a_wildcard_takes_a_whole_character(worker, tmp_path):
+    """These are stock's results in a UTF-8 locale, which is what Python makes of the locale C too."""
+    for name in ("é.txt", "词.txt"):
+        (tmp_path / name).touch()
+    assert matching_files(worker, tmp_path / "?.txt") == [f"{tmp_path}/é.txt", f"{tmp_path}/词.txt"]
+    assert matching_files(worker, tmp_path / "[词语].txt") == [f"{tmp_path}/词.txt"]
+
+
 def test_a_pipe_or_a_device_is_refused_at_once(worker, tmp_path):
     os.mkfifo(tmp_path / "pipe")
     for path in (tmp_path / "pipe", "/dev/zero"):

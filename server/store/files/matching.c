@@ -1,6 +1,8 @@
 #include "server/store/files/matching.h"
 
 #include <fnmatch.h>
+#include <locale.h>
+#include <pthread.h>
 
 #include "common/base/alloc.h"
 #include "server/store/files/confined.h"
@@ -24,6 +26,23 @@ static pd_status *add_path(pd_path_list *list, const char *folder, const char *n
   return NULL;
 }
 
+// It lasts as long as the process. On a system that lacks it, it is NULL, and a wildcard takes bytes.
+static locale_t utf8_locale;
+
+static void load_utf8_locale(void) {
+  utf8_locale = newlocale(LC_CTYPE_MASK, "C.UTF-8", NULL);
+}
+
+// TensorFlow runs in Python's locale, where '?' and '[...]' take a character of UTF-8. The daemon's is "C".
+static bool name_matches(const char *component, const char *name) {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, load_utf8_locale);
+  locale_t usual = uselocale(utf8_locale);
+  bool matches = fnmatch(component, name, 0) == 0;
+  uselocale(usual);
+  return matches;
+}
+
 // The search of one folder for one component of the pattern.
 typedef struct folder_search {
   const char *folder;  // as the client spells it, with a slash at its end
@@ -34,7 +53,7 @@ typedef struct folder_search {
 
 static pd_status *consider_entry(void *context, const pd_folder_entry *entry) {
   const folder_search *search = context;
-  if ((!search->is_last && !entry->is_folder) || fnmatch(search->component, entry->name, 0) != 0) return NULL;
+  if ((!search->is_last && !entry->is_folder) || !name_matches(search->component, entry->name)) return NULL;
   return add_path(search->found, search->folder, entry->name, search->is_last ? "" : "/");
 }
 
@@ -51,12 +70,13 @@ static pd_status *confine_folder(const folder_search *search, char **out_folder)
 
 static pd_status *search_folder(folder_search *search, bool is_named_in_full, pd_cancel *cancel) {
   char *folder = NULL;
-  PD_TRY(confine_folder(search, &folder));
-  bool is_on_disk = !pd_is_bucket_path(folder);
-  pd_status *status = is_on_disk ? pd_check_not_private(folder) : NULL;
+  bool is_on_disk = !pd_is_bucket_path(search->folder);
+  pd_status *status = confine_folder(search, &folder);
+  if (!status && is_on_disk) status = pd_check_not_private(folder);
   if (!status) status = pd_storage_list(folder, cancel, consider_entry, search);
   pd_free(folder);
-  // A file has nothing in it, and neither has a closed folder that only a wildcard has led to.
+  // A file has nothing in it. Once a wildcard has led here, a closed folder or a link that the root refuses
+  // is passed over too.
   pd_code code = pd_status_code(status);
   bool is_empty = code == PD_FAILED_PRECONDITION || (code == PD_PERMISSION_DENIED && !is_named_in_full);
   if (!is_on_disk || !is_empty) return status;
