@@ -5,7 +5,9 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
+#include "common/base/text.h"
 #include "server/store/files/file_root.h"
 
 enum { MAX_PRIVATE_PATHS = 16 };  // Each comes from a setting of its own, and there are fewer of those.
@@ -34,15 +36,17 @@ static const char *role_of(const char *place) {
   return NULL;
 }
 
+static pd_status *check_itself(const char *place, const char *path) {
+  const char *role = role_of(place);
+  if (!role) return NULL;
+  return pd_error(PD_PERMISSION_DENIED, "cannot use %s: clients may not read this daemon's %s", path, role);
+}
+
 // `place` has no links in it, and is cut short on the way up through its folders.
 static pd_status *check_upwards(char *place, const char *path) {
   const char *root = pd_file_root();
   for (char *slash; (slash = strrchr(place, '/')); *slash = '\0') {
-    const char *role = role_of(place);
-    if (role) {
-      return pd_error(PD_PERMISSION_DENIED, "cannot use %s: clients may not read this daemon's %s", path,
-                      role);
-    }
+    PD_TRY(check_itself(place, path));
     if (root && strcmp(place, root) == 0) break;
   }
   return NULL;
@@ -53,12 +57,23 @@ pd_status *pd_check_not_private(const char *path) {
   return private_count && realpath(path, place) ? check_upwards(place, path) : NULL;
 }
 
+// Whether the open file behind `link` has lost its name to the file that `path` now leads to, as happens when
+// a new version is renamed into place. That name is put in `out_place`, which has PATH_MAX bytes.
+static bool was_replaced(const char *link, const char *path, char *out_place) {
+  char target[PATH_MAX];
+  ssize_t size = readlink(link, target, sizeof target);
+  if (size < 0 || !realpath(path, out_place)) return false;
+  pd_bytes rest = {target, (size_t)size};
+  return pd_text_skip(&rest, out_place) && pd_bytes_is(rest, " (deleted)");
+}
+
 pd_status *pd_check_descriptor_not_private(int descriptor, const char *path) {
   if (!private_count) return NULL;
   char link[32], place[PATH_MAX];
   snprintf(link, sizeof link, "/proc/self/fd/%d", descriptor);
+  PD_TRY(check_itself(link, path));
   // A file without a name, as that of a table on disk is, can still be opened through /proc.
-  if (!realpath(link, place))
+  if (!realpath(link, place) && !was_replaced(link, path, place))
     return pd_error(PD_PERMISSION_DENIED, "cannot use %s: /proc does not show which folder it is in", path);
   return check_upwards(place, path);
 }
