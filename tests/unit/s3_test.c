@@ -233,6 +233,21 @@ TEST(credentials_come_from_variables_and_then_from_files) {
   ck_assert_ptr_null(credentials.token);
 }
 
+TEST(a_profile_is_found_in_any_file_that_the_aws_cli_reads) {
+  keep_only_keys();
+  setenv("AWS_PROFILE", "my job", 1);
+  const char *files[] = {
+      "[profile 'my job']\nregion = found\n",
+      "[profile \"my job\"]\nregion = found\n",
+      "[profile other]\ncredential_process = fetch\n  --quiet\n[profile my job]\nregion = found\n",
+      "[profile my job]\r\nsso_registration_scopes = a,\r\n\r\n\tb\r\nregion = found\r\n",
+  };
+  for (size_t i = 0; i < PD_COUNT_OF(files); i++) {
+    give_file("AWS_CONFIG_FILE", files[i]);
+    ck_assert_str_eq(endpoint(), "https://s3.found.amazonaws.com");
+  }
+}
+
 static void assert_refused_quietly(pd_code code, const char *fragment) {
   pd_status *status = load();
   ck_assert(!strstr(pd_status_message(status), "hush"));
@@ -257,6 +272,9 @@ TEST(bad_settings_are_refused_without_quoting_a_secret) {
   assert_refused_quietly(PD_INVALID_ARGUMENT, "line 2");
   give_file("AWS_CONFIG_FILE", pd_arena_format(&arena, "[default]\nx = hush%020000d\n", 0));
   assert_refused_quietly(PD_INVALID_ARGUMENT, "has a line of");
+  clearenv();
+  give_file("AWS_CONFIG_FILE", "[default]\naws_access_key_id = a\naws_secret_access_key = hush\n  hush\n");
+  assert_refused_quietly(PD_INVALID_ARGUMENT, "control character");
   clearenv();
   give_file("AWS_CONFIG_FILE",
             "[default]\nrole_arn = r\naws_access_key_id = a\naws_secret_access_key = hush\n");

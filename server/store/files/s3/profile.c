@@ -17,10 +17,13 @@ typedef struct section_reader {
   const char *path, *kind, *name;
   pd_arena *arena;
   const pd_aws_property *properties;
+  pd_aws_property *last;  // the first of `properties`, once this file has added one
   int line_number;
   bool is_in_section;
-  const char *outer;  // the section's last property that was not indented under another
+  // These describe the section's last property that was not indented under another.
+  bool has_outer;
   size_t outer_indent;
+  const char *outer;  // its name, which is kept only in the wanted section
 } section_reader;
 
 // A comment begins with ';' or '#', at the start of the line or after a space.
@@ -32,28 +35,38 @@ static pd_bytes without_comment(pd_bytes line) {
   return line;
 }
 
-static bool is_wanted(const section_reader *reader, pd_bytes title) {
-  title = pd_text_trim(title);
-  if (reader->kind && !(pd_text_skip(&title, reader->kind) && pd_text_trim(title).size < title.size))
-    return false;
-  return pd_bytes_is(pd_text_trim(title), reader->name);
+// The AWS CLI puts quotes around a name that has a space in it.
+static pd_bytes without_quotes(pd_bytes name) {
+  bool is_quoted = name.size >= 2 && (name.data[0] == '"' || name.data[0] == '\'') &&
+                   name.data[name.size - 1] == name.data[0];
+  return is_quoted ? (pd_bytes){name.data + 1, name.size - 2} : name;
 }
 
-static pd_status *add_property(section_reader *reader, size_t indent, pd_bytes name, pd_bytes value) {
+static bool is_wanted(const section_reader *reader, pd_bytes title) {
+  title = pd_text_trim(title);
+  if (!reader->kind) return pd_bytes_is(title, reader->name);
+  if (!pd_text_skip(&title, reader->kind)) return false;
+  pd_bytes name = pd_text_trim(title);
+  return name.size < title.size && pd_bytes_is(without_quotes(name), reader->name);
+}
+
+static pd_status *add_property(section_reader *reader, bool is_inner, pd_bytes name, pd_bytes value) {
   pd_aws_property *property = pd_arena_alloc(reader->arena, 1, sizeof *property);
-  bool is_inner = reader->outer && indent > reader->outer_indent;
   const char *full_name = is_inner
                               ? pd_arena_format(reader->arena, "%s.%.*s", reader->outer, PD_BYTES_ARGS(name))
                               : pd_arena_copy(reader->arena, name);
   const char *copy = pd_arena_copy(reader->arena, value);
   if (!property || !full_name || !copy) return pd_out_of_memory();
   *property = (pd_aws_property){full_name, copy, reader->properties};
-  reader->properties = property;
-  if (!is_inner) {
-    reader->outer = full_name;
-    reader->outer_indent = indent;
-  }
+  reader->properties = reader->last = property;
+  if (!is_inner) reader->outer = full_name;
   return NULL;
+}
+
+// The line break stays in the value, as it does for AWS's own tools.
+static pd_status *continue_value(section_reader *reader, pd_bytes text) {
+  reader->last->value = pd_arena_format(reader->arena, "%s\n%.*s", reader->last->value, PD_BYTES_ARGS(text));
+  return reader->last->value ? NULL : pd_out_of_memory();
 }
 
 static pd_status *read_line(section_reader *reader, pd_bytes line) {
@@ -61,17 +74,21 @@ static pd_status *read_line(section_reader *reader, pd_bytes line) {
   pd_bytes text = pd_text_trim(without_comment(line));
   if (!text.size) return NULL;
   size_t indent = (size_t)(text.data - line.data);
-  bool is_title = pd_text_skip(&text, "[");
+  bool is_inner = reader->has_outer && indent > reader->outer_indent;
+  bool is_title = text.data[0] == '[';
   size_t mark = strcspn(text.data, is_title ? "]" : "=:");
+  if (mark >= text.size && is_inner) return reader->is_in_section ? continue_value(reader, text) : NULL;
   PD_REQUIRE(mark < text.size, "%s: line %d is neither a [section] nor a NAME = VALUE", reader->path,
              reader->line_number);
-  pd_bytes before = {text.data, mark}, after = {text.data + mark + 1, text.size - mark - 1};
   if (is_title) {
-    reader->is_in_section = is_wanted(reader, before);
-    reader->outer = NULL;
+    reader->is_in_section = is_wanted(reader, (pd_bytes){text.data + 1, mark - 1});
+    reader->has_outer = false;
     return NULL;
   }
-  return reader->is_in_section ? add_property(reader, indent, pd_text_trim(before), pd_text_trim(after))
+  if (!is_inner) reader->outer_indent = indent;
+  reader->has_outer = true;
+  pd_bytes name = {text.data, mark}, value = {text.data + mark + 1, text.size - mark - 1};
+  return reader->is_in_section ? add_property(reader, is_inner, pd_text_trim(name), pd_text_trim(value))
                                : NULL;
 }
 

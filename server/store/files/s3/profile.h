@@ -1,4 +1,6 @@
 // One section of AWS's config or credentials file. Errors never quote the file.
+//
+// inih is not used, since a session token is longer than the 200 bytes that its usual build allows a line.
 #pragma once
 
 #include "common/base/arena.h"
