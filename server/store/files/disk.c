@@ -39,7 +39,16 @@ static void close_file(pd_file_reader *reader) {
   pd_free(PD_CONTAINER_OF(reader, disk_reader, common));
 }
 
-// It passes over what has been removed meanwhile, links that lead nowhere or out of the root, and devices.
+// Leaves errno as it was.
+static bool is_link(const char *path) {
+  int error = errno;
+  struct stat facts;
+  bool found = pd_confined_lstat(path, &facts) == 0 && S_ISLNK(facts.st_mode);
+  errno = error;
+  return found;
+}
+
+// It passes over what has been removed meanwhile, links that it cannot or may not follow, and devices.
 static pd_status *visit_name(const char *folder, const char *name, pd_folder_visitor *visit, void *context) {
   if (strcmp(name, ".") == 0 || strcmp(name, "..") == 0) return NULL;
   char *path = pd_format("%s/%s", folder, name);
@@ -47,7 +56,8 @@ static pd_status *visit_name(const char *folder, const char *name, pd_folder_vis
   struct stat facts;
   pd_status *status = NULL;
   if (pd_confined_stat(path, &facts) != 0) {
-    if (errno != ENOENT && errno != ELOOP) status = pd_file_error("look at", path);
+    bool is_blocked_link = (errno == ENOTDIR || errno == EACCES) && is_link(path);
+    if (errno != ENOENT && errno != ELOOP && !is_blocked_link) status = pd_file_error("look at", path);
   } else if (S_ISDIR(facts.st_mode)) {
     status = visit(context, &(pd_folder_entry){.name = name, .is_folder = true});
   } else if (S_ISREG(facts.st_mode)) {

@@ -50,6 +50,7 @@ def patterns(op):
         Path(folder, "link").symlink_to("b")
         for pattern in wanted:
             yield Case(f"{folder}/{pattern}")
+        Path(folder, "through a file").symlink_to("part-0/a")
         yield Case(texts(f"{folder}/part-1*", f"{folder}/p*", ""))
         yield Case(f"file://{folder}/part-*")
         yield Case(f"{os.path.relpath(folder)}/part-*")
