@@ -212,8 +212,8 @@ pd_status *pd_bench_run_load(pd_bench_targets *targets, const volatile sig_atomi
                        .cpu_clock = cpu_clock,
                        .interval = options->rate > 0 ? PD_SECOND / options->rate : 0,
                        .mutex = PTHREAD_MUTEX_INITIALIZER,
-                       .slot_freed = PTHREAD_COND_INITIALIZER,
                        .totals = totals};
+  pd_condition_init(&load.slot_freed);
   load.measure_from = load.begin + (int64_t)(options->warmup_seconds * PD_SECOND);
   load.end = load.measure_from + options->duration_ms * PD_MILLISECOND;
   for (size_t i = 0; i < slot_count; i++, feeds += feed_count) {

@@ -211,8 +211,8 @@ pd_status *pd_connect_with(const char *target, const pd_client_options *options,
                         .connect_timeout = given.connect_timeout_ms
                                                ? PD_MIN(given.connect_timeout_ms, INT32_MAX) * PD_MILLISECOND
                                                : DEFAULT_CONNECT_TIMEOUT,
-                        .mutex = PTHREAD_MUTEX_INITIALIZER,
-                        .idle = PTHREAD_COND_INITIALIZER};
+                        .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_condition_init(&client->idle);
   pd_cancel_init(&client->closing);
   pd_status *status = pd_rpc_channel_new_with(rpc, PD_ADDRESS_TEXT(&address), tls, &client->channel);
   if (!status && !given.lazy) status = connect_now(client);

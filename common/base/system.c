@@ -41,9 +41,17 @@ pd_status *pd_thread_start(pthread_t *out_thread, const char *name, void *(*run)
   return NULL;
 }
 
+void pd_condition_init(pthread_cond_t *condition) {
+  pthread_condattr_t attributes;
+  pthread_condattr_init(&attributes);
+  pthread_condattr_setclock(&attributes, CLOCK_MONOTONIC);
+  pthread_cond_init(condition, &attributes);
+  pthread_condattr_destroy(&attributes);
+}
+
 bool pd_condition_wait_for(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t duration) {
   struct timespec until;
-  clock_gettime(CLOCK_REALTIME, &until);  // the default clock of a condition
+  clock_gettime(CLOCK_MONOTONIC, &until);
   int64_t nanoseconds = until.tv_nsec + PD_MAX(duration, 0);
   until = (struct timespec){until.tv_sec + nanoseconds / PD_SECOND, nanoseconds % PD_SECOND};
   return pthread_cond_timedwait(condition, mutex, &until) != ETIMEDOUT;

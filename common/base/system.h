@@ -19,7 +19,10 @@ uint64_t pd_random_id(void);
 PD_MUST_USE pd_status *pd_thread_start(pthread_t *out_thread, const char *name, void *(*run)(void *),
                                        void *argument);
 
-// Waits on a condition for at most `duration`. Returns false on a time-out.
+// A condition whose time-outs go by pd_now, so that setting the system's clock cannot stretch them.
+void pd_condition_init(pthread_cond_t *condition);
+
+// Waits on such a condition, and no other, for at most `duration`. Returns false on a time-out.
 bool pd_condition_wait_for(pthread_cond_t *condition, pthread_mutex_t *mutex, int64_t duration);
 
 // Both respect the limits of the process's control group.

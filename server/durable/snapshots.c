@@ -334,8 +334,8 @@ pd_status *pd_snapshots_open(const pd_snapshot_options *options, pd_snapshots **
   pd_snapshots *snapshots = pd_malloc(sizeof *snapshots);
   *out_snapshots = snapshots;
   if (!snapshots) return pd_out_of_memory();
-  *snapshots = (pd_snapshots){
-      .options = *options, .mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+  *snapshots = (pd_snapshots){.options = *options, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_condition_init(&snapshots->changed);
   pd_notes_init(&snapshots->notes);
   snapshots->keeper = (pd_wal_keeper){.owner = &snapshots->options.owner,
                                       .dir = &snapshots->dir,

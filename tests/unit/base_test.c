@@ -145,3 +145,15 @@ TEST(removing_a_hook_waits_for_it_and_the_first_reason_wins) {
   ck_assert_str_eq(pd_status_message(pd_cancel_reason(&cancel)), "first");
   pd_cancel_destroy(&cancel);
 }
+
+// With two different clocks, the wait would end at once or never.
+TEST(a_wait_on_a_condition_lasts_its_duration) {
+  pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+  pthread_cond_t condition;
+  pd_condition_init(&condition);
+  int64_t start = pd_now();
+  pthread_mutex_lock(&mutex);
+  while (pd_condition_wait_for(&condition, &mutex, 5 * PD_MILLISECOND)) continue;
+  pthread_mutex_unlock(&mutex);
+  ck_assert_int_ge(pd_now() - start, 5 * PD_MILLISECOND);
+}

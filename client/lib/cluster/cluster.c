@@ -86,8 +86,8 @@ static pd_status *open_cluster_locked(const pd_client *like, const pd_wire_map *
                           .options = {.path = like->wanted_path,
                                       .connect_timeout_ms = like->connect_timeout / PD_MILLISECOND,
                                       .lazy = true},
-                          .mutex = PTHREAD_MUTEX_INITIALIZER,
-                          .wake = PTHREAD_COND_INITIALIZER};
+                          .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_condition_init(&cluster->wake);
   pd_status *status = pd_tls_copy(like->tls, &cluster->tls);
   if (!status) status = pd_cluster_adopt_map(cluster, map);
   if (!status) status = pd_thread_start(&cluster->scout, "pd-scout", pd_scout_run, cluster);

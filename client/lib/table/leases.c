@@ -10,7 +10,7 @@ static struct {
   pthread_cond_t emptied;
   pd_list tables;  // not retained
   bool has_thread;
-} leases = {.mutex = PTHREAD_MUTEX_INITIALIZER, .emptied = PTHREAD_COND_INITIALIZER};
+} leases = {.mutex = PTHREAD_MUTEX_INITIALIZER};
 
 // A table whose last reference has gone is about to leave the list.
 static bool retain_unless_closed(pd_sharded_table *table) {
@@ -48,16 +48,17 @@ static void start_afresh_in_child(void) {
   while (leases.tables.first) pd_list_pop(&leases.tables);
   leases.has_thread = false;
   pthread_mutex_init(&leases.mutex, NULL);
-  pthread_cond_init(&leases.emptied, NULL);
+  pd_condition_init(&leases.emptied);
 }
 
-static void prepare_for_forks(void) {
+static void prepare_for_first_lease(void) {
+  pd_condition_init(&leases.emptied);
   pthread_atfork(NULL, NULL, start_afresh_in_child);
 }
 
 pd_status *pd_lease_begin(pd_sharded_table *table) {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
-  pthread_once(&once, prepare_for_forks);
+  pthread_once(&once, prepare_for_first_lease);
   pd_status *status = NULL;
   pthread_mutex_lock(&leases.mutex);
   if (!leases.has_thread) {

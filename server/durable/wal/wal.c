@@ -11,10 +11,10 @@ pd_status *pd_wal_new(const pd_wal_options *options, pd_wal **out_wal) {
                   .ring_blocks = PD_MAX(options->buffer_bytes, PD_BLOCK_MIN_SIZE) / PD_WAL_BLOCK_SIZE,
                   .file = {.descriptor = -1},
                   .mutex = PTHREAD_ADAPTIVE_MUTEX_INITIALIZER_NP,
-                  .has_work = PTHREAD_COND_INITIALIZER,
                   .has_progress = PTHREAD_COND_INITIALIZER,
                   .alarm = UINT64_MAX,
                   .has_failed = true};
+  pd_condition_init(&wal->has_work);
   wal->ring = pd_block_alloc(wal->ring_blocks * sizeof *wal->ring);
   if (!wal->ring) return pd_out_of_memory();
   PD_TRY(pd_pool_new("pd-wal-answer", 1, &wal->answerer));

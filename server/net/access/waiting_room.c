@@ -128,10 +128,8 @@ size_t pd_waiting_room_count(pd_waiting_room *room) {
 pd_status *pd_waiting_room_new(pd_hosts *hosts, const pd_waiting_times *times, pd_waiting_room **out_room) {
   pd_waiting_room *room = pd_malloc(sizeof *room);
   if (!room) return pd_out_of_memory();
-  *room = (pd_waiting_room){.hosts = hosts,
-                            .times = *times,
-                            .mutex = PTHREAD_MUTEX_INITIALIZER,
-                            .changed = PTHREAD_COND_INITIALIZER};
+  *room = (pd_waiting_room){.hosts = hosts, .times = *times, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_condition_init(&room->changed);
   pd_status *status = pd_thread_start(&room->thread, "pd-access", attend, room);
   if (status) {
     pd_free(room);

@@ -155,10 +155,8 @@ static void *keep_reporting(void *context) {
 pd_status *pd_agent_new(pd_rpc *rpc, pd_agent **out_agent) {
   pd_agent *agent = *out_agent = pd_malloc(sizeof *agent);
   if (!agent) return pd_out_of_memory();
-  *agent = (pd_agent){.rpc = rpc,
-                      .incarnation = pd_random_id(),
-                      .mutex = PTHREAD_MUTEX_INITIALIZER,
-                      .changed = PTHREAD_COND_INITIALIZER};
+  *agent = (pd_agent){.rpc = rpc, .incarnation = pd_random_id(), .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_condition_init(&agent->changed);
   pd_cancel_init(&agent->stopping);
   return NULL;
 }

@@ -99,8 +99,8 @@ pd_status *pd_follower_new(const pd_follower_options *options, pd_follower **out
                             .options = *options,
                             .started_at = now,
                             .complete_at = now,
-                            .mutex = PTHREAD_MUTEX_INITIALIZER,
-                            .wake = PTHREAD_COND_INITIALIZER};
+                            .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_condition_init(&follower->wake);
   pd_cancel_init(&follower->stopping);
   pd_table_service_make_read_only(options->tables, &follower->gate);
   PD_TRY(pd_scope_new(0, &follower->scope));

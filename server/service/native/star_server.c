@@ -169,11 +169,9 @@ pd_status *pd_star_server_new(pd_native *native, int threads, const pd_star_poli
                               pd_address *address, pd_star_server **out_server) {
   pd_star_server *server = *out_server = pd_calloc(1, sizeof *server + (size_t)threads * sizeof(pd_loop *));
   if (!server) return pd_out_of_memory();
-  *server = (pd_star_server){.native = native,
-                             .policy = *policy,
-                             .listener = -1,
-                             .mutex = PTHREAD_MUTEX_INITIALIZER,
-                             .client_left = PTHREAD_COND_INITIALIZER};
+  *server = (pd_star_server){
+      .native = native, .policy = *policy, .listener = -1, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_condition_init(&server->client_left);
   PD_TRY(pd_status_prefix(pd_socket_listen(address, &server->listener), "cannot listen for Star on %s",
                           PD_ADDRESS_TEXT(address)));
   for (; server->loop_count < threads; server->loop_count++)

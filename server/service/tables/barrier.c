@@ -7,8 +7,8 @@
 enum { MIN_UNMERGED_COMPANIONS = 1024, MAX_COMPANIONS = 1 << 16 };
 
 void pd_barrier_init(pd_barrier *barrier, pd_pool *pool) {
-  *barrier =
-      (pd_barrier){.pool = pool, .mutex = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER};
+  *barrier = (pd_barrier){.pool = pool, .mutex = PTHREAD_MUTEX_INITIALIZER};
+  pd_condition_init(&barrier->changed);
 }
 
 void pd_barrier_destroy(pd_barrier *barrier) {
