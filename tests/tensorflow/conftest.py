@@ -4,6 +4,7 @@ import contextlib
 import zlib
 
 import pytest
+from keras_sides import KERASES, Side, compare
 
 import paramd
 from harness.tasks import Daemon
@@ -39,3 +40,18 @@ def new_table(daemons, table_name):
     yield make
     for table in tables:
         paramd.delete_table(table.clients, table.name)
+
+
+@pytest.fixture(params=KERASES)
+def keras(request):
+    return KERASES[request.param]
+
+
+@pytest.fixture
+def agree(keras, new_table):
+    return lambda script, **options: compare(keras, new_table, script, **options)
+
+
+@pytest.fixture
+def side(keras, new_table):
+    return Side(keras, new_table)

@@ -16,7 +16,6 @@ from keras_sides import (
     Side,
     assert_same,
     batches,
-    compare,
     dataset,
     first_rows,
     train,
@@ -28,21 +27,6 @@ from paramd.tensorflow import Embedding, EmbeddingCollection, Unsupported
 
 BAGS = [[3, 0, 3], [], [7]]
 BAG_WEIGHTS = [[0.5, 2.0, 1.0], [], [3.0]]
-
-
-@pytest.fixture(params=KERASES)
-def keras(request):
-    return KERASES[request.param]
-
-
-@pytest.fixture
-def agree(keras, new_table):
-    return lambda script, **options: compare(keras, new_table, script, **options)
-
-
-@pytest.fixture
-def side(keras, new_table):
-    return Side(keras, new_table)
 
 
 def values_of(result):

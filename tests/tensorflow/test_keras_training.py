@@ -6,10 +6,8 @@ import tensorflow as tf
 from keras_sides import (
     DIM,
     KERAS_2,
-    KERASES,
     RATE,
     ROWS,
-    Side,
     batches,
     compare,
     dataset,
@@ -22,22 +20,6 @@ from keras_sides import (
 
 import paramd
 from paramd.tensorflow import Embedding, Unsupported, add_gradients, rule_like
-
-
-@pytest.fixture(params=KERASES)
-def keras(request):
-    return KERASES[request.param]
-
-
-@pytest.fixture
-def agree(keras, new_table):
-    return lambda script, **options: compare(keras, new_table, script, **options)
-
-
-@pytest.fixture
-def side(keras, new_table):
-    return Side(keras, new_table)
-
 
 # ---- Optimizers ----
 
