@@ -339,6 +339,19 @@ def test_an_adagrad_that_starts_elsewhere_is_refused(side):
         rule_like(side.optimizer("RMSprop"))
 
 
+@pytest.mark.parametrize(
+    ("rule", "name", "options"),
+    [
+        (paramd.Adam(RATE), "Adam", {"global_clipnorm": 1e9}),
+        (paramd.Adagrad(RATE), "Adagrad", {"initial_accumulator_value": 0.0}),
+        (paramd.Adagrad(RATE, epsilon=0.1**0.5), "Adagrad", {}),
+    ],
+)
+def test_another_epsilon_is_refused(side, rule, name, options):
+    with pytest.raises(Unsupported, match="rule_like"):
+        train(side.model(rule), side.optimizer(name, **options), batches(1))
+
+
 def test_weight_decay_that_leaves_the_rows_out(agree):
     def script(side):
         optimizer = side.optimizer("SGD", weight_decay=0.5)

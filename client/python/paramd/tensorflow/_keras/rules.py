@@ -28,8 +28,8 @@ _LACKED_OPTIONS = {
     "l2_shrinkage_regularization_strength": 0,
     "beta": 0,
 }
-# Keras's Adagrad has epsilon under the root, and a table's has it outside. First divisors this close are the same.
-_DIVISOR_TOLERANCE = 1e-3
+# Keras's Adagrad has epsilon under the root, and a table's has it outside. Divisors this close are the same.
+_DIVISOR_TOLERANCE = 1e-4
 # The steps at which a schedule is asked for its highest rate.
 _PROBED_STEPS = (0, *(2**power for power in range(25)))
 
@@ -126,12 +126,19 @@ def rule_like(optimizer: Any) -> Optimizer:
     return rule
 
 
+def _divisor(rule: Adagrad, squares: float) -> float:
+    return math.sqrt(rule.initial_accumulator + squares) + rule.epsilon
+
+
 def _is_same_rule(own: Optimizer, wanted: Optimizer) -> bool:
+    """All tolerances are relative, since a row's gradient in a large batch can be as small as an epsilon."""
     if isinstance(own, Adagrad) and isinstance(wanted, Adagrad):
-        own_divisor, wanted_divisor = (math.sqrt(rule.initial_accumulator) + rule.epsilon for rule in (own, wanted))
-        return abs(own_divisor - wanted_divisor) < _DIVISOR_TOLERANCE
+        return all(
+            math.isclose(_divisor(own, squares), _divisor(wanted, squares), rel_tol=_DIVISOR_TOLERANCE)
+            for squares in (0, _divisor(wanted, 0) ** 2)
+        )
     fields = {field.name for field in dataclasses.fields(wanted)} - {"learning_rate", "weight_decay"}
-    return all(math.isclose(getattr(own, name), getattr(wanted, name), rel_tol=1e-5, abs_tol=2e-7) for name in fields)
+    return all(_are_close(getattr(own, name), getattr(wanted, name)) for name in fields)
 
 
 def _check_options(optimizer: Any, link: Link, stand_in: Any) -> None:
