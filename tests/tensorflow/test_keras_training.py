@@ -152,6 +152,27 @@ def test_freezing_and_fine_tuning(agree):
     assert agree(script).tables[0].stats().step == 4
 
 
+def test_fine_tuning_a_layer_that_was_frozen_from_the_start(agree):
+    def script(side):
+        model = side.model(paramd.SGD(RATE))
+        for is_trainable, rate in [(False, RATE), (True, RATE / 10)]:
+            model.layers[0].trainable = is_trainable
+            model.compile(side.optimizer("SGD", rate), "mse")
+            train(model, model.optimizer, batches(1))
+        return model.get_weights()
+
+    agree(script)
+
+
+def test_an_optimizer_that_is_assigned_the_tables_rate(agree):
+    def script(side):
+        optimizer = side.optimizer("SGD", RATE / 10)
+        optimizer.learning_rate = RATE
+        return train(side.model(paramd.SGD(RATE)), optimizer, batches(1))
+
+    agree(script)
+
+
 def test_loss_scaling_skips_the_steps_that_overflow(agree):
     def script(side):
         optimizer = side.optimizer("SGD", global_clipnorm=1.0)

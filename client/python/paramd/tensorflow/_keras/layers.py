@@ -11,7 +11,7 @@ import wrapt
 
 from paramd._embedding import EmbeddingTable
 from paramd.tensorflow._keras import config as table_config
-from paramd.tensorflow._keras import features, lookup, optimizers, stand_in, versions, weights
+from paramd.tensorflow._keras import features, lookup, optimizers, rules, stand_in, versions, weights
 from paramd.tensorflow._keras.errors import Unsupported
 from paramd.tensorflow._keras.features import Feature, Options
 from paramd.tensorflow._keras.stand_in import Link
@@ -350,6 +350,16 @@ def _set_weights(set_weights: Callable[..., None], layer: Any, *args: Any, **kwa
         link.set_rows(keys, rows)
 
 
+def _compile(compile_model: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    result = compile_model(model, *args, **kwargs)
+    for layer in model._flatten_layers():
+        if isinstance(layer, _TableLayer) and model.optimizer is not None:
+            for link in layer._features.distinct_links.values():
+                for optimizer in tf.nest.flatten(model.optimizer):
+                    rules.note_compiled(optimizer, link)
+    return result
+
+
 def _hook(module: Any) -> None:
     keras = versions.named(module.__name__)
     if not keras.runs_on_tensorflow():
@@ -360,6 +370,9 @@ def _hook(module: Any) -> None:
     else:
         optimizers.hook_keras_2(keras.package)
     optimizers.wrap(module.layers.Layer, "set_weights", _set_weights)
+    # Keras 3 compiles a loaded model only if its class has the very method of the base class.
+    owner = next(base for base in module.Model.__mro__ if "compile" in vars(base))
+    optimizers.wrap(owner, "compile", _compile)
     for layer_class in (Embedding, EmbeddingCollection):
         module.saving.register_keras_serializable("paramd")(_class_for(layer_class, keras))
 

@@ -184,6 +184,16 @@ class Terms:
 _terms: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Link, Terms]] = weakref.WeakKeyDictionary()
 
 
+def _has_tables_kind(optimizer: Any, link: Link) -> bool:
+    return _KINDS.get(_class_name(optimizer)) == link.table.settings.optimizer.kind
+
+
+def _is_new(optimizer: Any) -> bool:
+    """Whether it has taken no step. In a session its variables may have no values yet, so there it is not asked."""
+    with tf.init_scope():
+        return tf.executing_eagerly() and _number(optimizer.iterations) == 0
+
+
 def _base_rate(optimizer: Any, link: Link, has_tables_kind: bool) -> float | None:
     own = link.table.learning_rate
     if has_tables_kind and own is not None and callable(_given_rate(optimizer)):
@@ -193,6 +203,13 @@ def _base_rate(optimizer: Any, link: Link, has_tables_kind: bool) -> float | Non
         return first
     # A second optimizer of the same class with a tenth of the rate, as for fine-tuning, is one more schedule.
     return link.base_rates.get(_class_name(optimizer), first)
+
+
+def note_compiled(optimizer: Any, link: Link) -> None:
+    """A frozen layer never meets its model's optimizer, whose rate is still the base for that of the fine-tuning."""
+    optimizer, own = getattr(optimizer, "inner_optimizer", optimizer), link.table.learning_rate
+    if own is not None and _has_tables_kind(optimizer, link) and _are_close(_base_rate(optimizer, link, True), own):
+        link.base_rates[_class_name(optimizer)] = own
 
 
 def agree(optimizer: Any, link: Link, stand_in: Any) -> None:
@@ -208,8 +225,13 @@ def agree(optimizer: Any, link: Link, stand_in: Any) -> None:
     known = _terms.setdefault(optimizer, weakref.WeakKeyDictionary())
     if link in known:
         return
-    has_tables_kind = _KINDS.get(_class_name(optimizer)) == table.settings.optimizer.kind
+    has_tables_kind = _has_tables_kind(optimizer, link)
     base = _base_rate(optimizer, link, has_tables_kind)
+    starts_afresh = has_tables_kind and _is_new(optimizer)
+    if starts_afresh and not callable(_given_rate(optimizer)):
+        present_rate = _option(optimizer, "learning_rate")
+        if _are_close(present_rate, table.learning_rate):  # The program may have assigned it the table's rate.
+            base = present_rate
     is_like_table = has_tables_kind and (table.learning_rate is None or _are_close(base, table.learning_rate))
     if is_like_table:
         _check_options(optimizer, link, stand_in)
