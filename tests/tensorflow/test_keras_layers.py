@@ -274,6 +274,7 @@ def test_the_examples_in_the_manual(monkeypatch):
     assert names["table"].stats().step == 1
 
 
+@pytest.mark.filterwarnings("error:.*starts afresh")
 def test_a_loaded_model_trains_apart_from_the_first(agree, tmp_path):
     def script(side):
         optimizer, path = side.optimizer("Adagrad"), str(tmp_path / f"{len(side.tables)}.keras")

@@ -90,6 +90,20 @@ def test_an_assigned_rate_is_used_as_it_is_until_a_graph_has_it(side):
         table.learning_rate = 0.5
 
 
+@pytest.mark.filterwarnings("error:.*starts afresh")
+def test_a_new_optimizer_warns_unless_the_tables_state_is_reset(agree):
+    def script(side):
+        model = side.model(side.optimizer("Adagrad"))
+        train(model, side.optimizer("Adagrad"), batches(1))
+        for table in side.tables:
+            with pytest.raises(UserWarning, match="state=None"):
+                train(model, side.optimizer("Adagrad"), batches(1))
+            table.replace(table.contents()._replace(state=None, step=0))
+        return train(model, side.optimizer("Adagrad"), batches(1))
+
+    agree(script)
+
+
 # ---- fit ----
 
 

@@ -7,6 +7,7 @@ rate that the optimizer was made with. So any schedule works, and so does a call
 import dataclasses
 import gc
 import math
+import warnings
 import weakref
 from typing import Any
 
@@ -235,6 +236,14 @@ def agree(optimizer: Any, link: Link, stand_in: Any) -> None:
     is_like_table = has_tables_kind and (table.learning_rate is None or _are_close(base, table.learning_rate))
     if is_like_table:
         _check_options(optimizer, link, stand_in)
+    if starts_afresh and table.state_size and table.stats().step:
+        # The state stays, since it may be all that a restarted job has left, and other jobs may be using it.
+        warnings.warn(
+            f"this {_class_name(optimizer)} starts afresh, but the table {table.name!r} goes on with the state of its "
+            "rule. To reset that too, call table.replace(table.contents()._replace(state=None, step=0)) before the "
+            "step.",
+            stacklevel=1,
+        )
     if base is not None:
         link.base_rates[_class_name(optimizer)] = base
     known[link] = Terms(base, is_like_table)
