@@ -405,3 +405,14 @@ def test_a_gradient_that_is_not_finite_changes_nothing(side):
     with pytest.raises(tf.errors.InvalidArgumentError, match="finite"):
         model.train_on_batch(ids, labels)
     assert all(map(np.array_equal, model.get_weights(), before)) and side.tables[0].stats().step == 0
+
+
+def test_one_tables_gradient_that_is_not_finite_changes_no_other_table(side):
+    optimizer, ids = side.optimizer("Adagrad"), tf.constant([1, 1])
+    sound, unsound = side.embedding(optimizer), side.embedding(paramd.SGD(RATE))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(sound(ids) + np.nan * unsound(ids))
+    variables = [sound.embeddings, unsound.embeddings]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="finite"):
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+    assert [table.stats().step for table in side.tables] == [0, 0]

@@ -99,7 +99,9 @@ def _take(steps: list[_Step], tables_with_own_squares: set[int]) -> Any:
             return tf.constant(True)
 
     has_repeats = tf.reduce_any([tf.size(last_steps[place].keys) < tf.size(steps[place].keys) for place in split])
-    with _after(tf.cond(has_repeats, push_first_steps, lambda: tf.constant(False))):
+    # The last push refuses another table's gradient that is not finite, and then no table may have changed.
+    are_finite = [tf.reduce_all(tf.math.is_finite(step.gradients)) for at, step in enumerate(steps) if at not in split]
+    with _after(tf.cond(tf.reduce_all([has_repeats, *are_finite]), push_first_steps, lambda: tf.constant(False))):
         return _push(last_steps)
 
 
