@@ -227,6 +227,18 @@ def test_weights_with_keys_that_are_far_apart(side):
     assert_same([model(ids) for ids, _ in data], expected, 0)
 
 
+def test_setting_weights_makes_no_rows_for_the_gaps_between_keys(side):
+    first, second = (Embedding(side.new_table(DIM, seed=1), keras=side.keras) for _ in range(2))
+    for layer in (first, second):
+        layer.build(None)
+    first.table.push([3], np.ones((1, DIM), np.float32))
+    first.table.pull([1000])
+    for layer in (first, second):
+        layer.set_weights(first.get_weights())
+        assert layer.table.export().keys.tolist() == [3, 1000]
+    assert_same(second.get_weights(), first.get_weights(), 0)
+
+
 @pytest.mark.parametrize("way", ["checkpoint", "weights.h5"])
 def test_training_goes_on_from_saved_weights(agree, tmp_path, way):
     def script(side):

@@ -66,7 +66,12 @@ def assign(table: EmbeddingTable, keys: Ints, rows: Floats) -> None:
     """Other keys go back to their initial rows. The rule's state stays, as a Keras optimizer's does."""
     before = table.export()
     is_known = np.isin(keys, before.keys)
-    table.assign(keys[~is_known], rows[~is_known])
+    is_new = ~is_known
+    if table.settings.admit_after <= 1:  # Otherwise a key without a row does not train as one with zeros does.
+        # The gaps that `as_array` has filled need no rows. The last key gets one, so that the array keeps its length.
+        is_new[~is_known] = np.any(rows[~is_known] != table.pull(keys[~is_known], training=False), axis=1)
+        is_new[-1:] = ~is_known[-1:]
+    table.assign(keys[is_new], rows[is_new])
     table.assign(keys[is_known], rows[is_known], before.state[np.searchsorted(before.keys, keys[is_known])])
 
     is_other = ~np.isin(before.keys, keys)
