@@ -263,6 +263,16 @@ def test_a_local_models_weights_file_loads(side, tmp_path):
     assert_same(remote.get_weights(), trained, 0)
 
 
+def test_a_local_models_checkpoint_loads_but_not_the_other_way_round(side, tmp_path):
+    local, remote = Side(side.keras, None).model(None), side.model(paramd.SGD(RATE))
+    trained = train(local, side.optimizer("SGD"), batches(1))
+    of_local, of_remote = tf.train.Checkpoint(model=local), tf.train.Checkpoint(model=remote)
+    of_remote.read(of_local.write(tmp_path / "local")).expect_partial()
+    assert_same(remote.get_weights(), trained, 0)
+    with pytest.raises(paramd.Unimplemented, match="get_weights"):
+        of_local.read(of_remote.write(tmp_path / "remote"))
+
+
 def test_the_older_formats_of_keras_2(new_table, tmp_path):
     side = Side(KERAS_2, new_table)
     optimizer = side.optimizer("SGD")

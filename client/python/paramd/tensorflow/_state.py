@@ -164,3 +164,19 @@ def _restore(trackables: Mapping[str, TableState], merged_prefix: tf.Tensor) -> 
 registration.register_checkpoint_saver(
     _PACKAGE, _SAVER, lambda item: isinstance(item, TableState), _save, _restore, strict_predicate_restore=False
 )
+
+_validate_restore = registration.validate_restore_function
+
+
+def _refuse_variables(trackable: Any, saver_name: str) -> None:
+    """TensorFlow would skip a local embedding's variable in the same way, and leave it untrained in silence."""
+    is_variable = isinstance(trackable, tf.Variable) or hasattr(trackable, "_should_act_as_resource_variable")
+    if is_variable and saver_name == f"{_PACKAGE}.{_SAVER}":
+        raise Unimplemented(
+            f"the checkpoint has a paramd table where the program has the variable {trackable.name!r}. Restore it "
+            "into a layer on a table, and copy the rows from there with get_weights()."
+        )
+    _validate_restore(trackable, saver_name)
+
+
+registration.validate_restore_function = _refuse_variables

@@ -221,6 +221,8 @@ class Embedding(_TableLayer):
         if input_length is not None and not self._keras.is_3:
             kwargs.setdefault("input_shape", (input_length,))
         super().__init__(_Features({_ONLY_FEATURE: table}, combiner, mask_zero), keras, **kwargs)
+        if self._keras.is_3:  # A local embedding's checkpoint has its rows under this name there.
+            self._track_trackable(self._features.links[_ONLY_FEATURE].state, "_embeddings")
         self.table, self.output_dim, self.combiner, self.mask_zero = table, table.dim, combiner, bool(mask_zero)
         if matrix is not None:
             is_listed = isinstance(matrix, list) and len(matrix) == 1
