@@ -387,6 +387,14 @@ def test_another_epsilon_is_refused(side, rule, name, options):
         train(side.model(rule), side.optimizer(name, **options), batches(1))
 
 
+def test_an_ftrl_that_clears_the_other_rows_is_refused(side):
+    optimizer = side.optimizer("Ftrl")
+    with pytest.raises(Unsupported, match="outside the batch"):
+        rule_like(optimizer)
+    with pytest.raises(Unsupported, match="outside the batch"):
+        train(side.model(paramd.FTRL(RATE)), optimizer, batches(1))
+
+
 def test_weight_decay_that_leaves_the_rows_out(agree):
     def script(side):
         optimizer = side.optimizer("SGD", weight_decay=0.5)

@@ -118,12 +118,22 @@ def _lacked_option(optimizer: Any) -> str | None:
     return None
 
 
+def _check_is_like_a_rule(optimizer: Any) -> None:
+    """Some optimizers do not do to an embedding what the rule of their name does."""
+    if _class_name(optimizer) == "Ftrl" and not hasattr(optimizer, "_hyper"):
+        raise Unsupported(
+            "no table rule is like this Ftrl, whose first step sets all rows outside the batch to zero. Use "
+            "tf_keras.optimizers.legacy.Ftrl, or train a table that has paramd.FTRL with an optimizer of another kind."
+        )
+
+
 def rule_like(optimizer: Any) -> Optimizer:
     """The table rule, with its rate, that does to a row what this Keras optimizer does."""
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     rule = _rule_with_rate(optimizer, _first_rate(optimizer))
     if lacked := _lacked_option(optimizer):
         raise Unsupported(f"no table rule is like {_class_name(optimizer)} with {lacked}")
+    _check_is_like_a_rule(optimizer)
     return rule
 
 
@@ -150,6 +160,7 @@ def _check_options(optimizer: Any, link: Link, stand_in: Any) -> None:
             f"the optimizer has {lacked}, which the rule of the table {name!r} does not have. Leave that option out, "
             "or give the layer's variables an optimizer of their own."
         )
+    _check_is_like_a_rule(optimizer)
     if _option(optimizer, "weight_decay") and optimizer._use_weight_decay(stand_in):
         raise Unsupported(
             f"the optimizer's weight_decay would shrink every row of the table {name!r} in each step. Leave its "
