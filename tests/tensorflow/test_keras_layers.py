@@ -346,6 +346,22 @@ def test_layers_that_share_a_table_do_so_in_each_copy(side):
     assert [len(own) for own in table_ids] == [1, 1, 1] and len(set.union(*table_ids)) == 3
 
 
+@pytest.mark.parametrize("way", ["file", "set_weights"])
+def test_models_that_share_a_table_are_copied_apart(side, tmp_path, way):
+    table, keras = side.table(paramd.SGD(RATE)), side.keras
+    towers = [keras.Sequential([keras.Input([3], dtype="int64"), Embedding(table, keras=keras)]) for _ in range(2)]
+    copies = []
+    for seed, tower in enumerate(towers):
+        tower.set_weights([first_rows(seed)])
+        if way == "file":
+            tower.save(tmp_path / "tower.keras")
+            copies.append(keras.models.load_model(tmp_path / "tower.keras"))
+        else:
+            copies.append(keras.models.clone_model(tower))
+            copies[-1].set_weights(tower.get_weights())
+    assert_same([item.get_weights()[0] for item in copies], [first_rows(0), first_rows(1)], 0)
+
+
 def test_a_collections_config(side):
     first, second = side.table(paramd.SGD(RATE)), side.table(paramd.Adagrad(0.5), seed=1)
     layer = EmbeddingCollection({"a": first, "b": second, "c": first}, combiner={"c": "sum"}, keras=side.keras)

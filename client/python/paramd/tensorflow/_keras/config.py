@@ -31,6 +31,13 @@ def note_use(link: Link) -> None:
     _users.setdefault(link.table.id, weakref.WeakKeyDictionary())[link] = secrets.token_hex(8)
 
 
+def note_weights(link: Link) -> None:
+    """A model that gets its weights has all its layers, so any later layer is another model's."""
+    for token, table in list(_promised.items()):
+        if table is link.table:
+            del _promised[token]
+
+
 def _describe_daemon(address: str, settings: ClientSettings) -> Config:
     tls = settings.tls and {name: item and os.fspath(item) for name, item in dataclasses.asdict(settings.tls).items()}
     return {"address": address, "path": settings.path, "connect_timeout": settings.connect_timeout, "tls": tls}

@@ -175,6 +175,8 @@ class _TableLayer(_Layer):
 
     def load_own_variables(self, store: Any) -> None:
         links = self._saved_links()
+        for link in links.values():
+            table_config.note_weights(link)
         if list(store.keys()) == ["0"] and len(links) == 1:  # The file is from a local embedding.
             (link,) = links.values()
             link.set_rows(*weights.checked(link.table, store["0"]))
@@ -349,6 +351,7 @@ def _set_weights(set_weights: Callable[..., None], layer: Any, *args: Any, **kwa
         for link in given:
             link.ignores_writes = False
     for link, (keys, rows) in given.items():
+        table_config.note_weights(link)
         link.set_rows(keys, rows)
 
 
