@@ -16,7 +16,6 @@ from keras_sides import (
     Side,
     assert_same,
     batches,
-    compare,
     dataset,
     first_rows,
     train,
@@ -28,21 +27,6 @@ from paramd.tensorflow import Embedding, EmbeddingCollection, Unsupported
 
 BAGS = [[3, 0, 3], [], [7]]
 BAG_WEIGHTS = [[0.5, 2.0, 1.0], [], [3.0]]
-
-
-@pytest.fixture(params=KERASES)
-def keras(request):
-    return KERASES[request.param]
-
-
-@pytest.fixture
-def agree(keras, new_table):
-    return lambda script, **options: compare(keras, new_table, script, **options)
-
-
-@pytest.fixture
-def side(keras, new_table):
-    return Side(keras, new_table)
 
 
 def values_of(result):
@@ -243,6 +227,18 @@ def test_weights_with_keys_that_are_far_apart(side):
     assert_same([model(ids) for ids, _ in data], expected, 0)
 
 
+def test_setting_weights_makes_no_rows_for_the_gaps_between_keys(side):
+    first, second = (Embedding(side.new_table(DIM, seed=1), keras=side.keras) for _ in range(2))
+    for layer in (first, second):
+        layer.build(None)
+    first.table.push([3], np.ones((1, DIM), np.float32))
+    first.table.pull([1000])
+    for layer in (first, second):
+        layer.set_weights(first.get_weights())
+        assert layer.table.export().keys.tolist() == [3, 1000]
+    assert_same(second.get_weights(), first.get_weights(), 0)
+
+
 @pytest.mark.parametrize("way", ["checkpoint", "weights.h5"])
 def test_training_goes_on_from_saved_weights(agree, tmp_path, way):
     def script(side):
@@ -265,6 +261,16 @@ def test_a_local_models_weights_file_loads(side, tmp_path):
     local.save_weights(tmp_path / "local.weights.h5")
     remote.load_weights(tmp_path / "local.weights.h5")
     assert_same(remote.get_weights(), trained, 0)
+
+
+def test_a_local_models_checkpoint_loads_but_not_the_other_way_round(side, tmp_path):
+    local, remote = Side(side.keras, None).model(None), side.model(paramd.SGD(RATE))
+    trained = train(local, side.optimizer("SGD"), batches(1))
+    of_local, of_remote = tf.train.Checkpoint(model=local), tf.train.Checkpoint(model=remote)
+    of_remote.read(of_local.write(tmp_path / "local")).expect_partial()
+    assert_same(remote.get_weights(), trained, 0)
+    with pytest.raises(paramd.Unimplemented, match="get_weights"):
+        of_local.read(of_remote.write(tmp_path / "remote"))
 
 
 def test_the_older_formats_of_keras_2(new_table, tmp_path):
@@ -290,6 +296,7 @@ def test_the_examples_in_the_manual(monkeypatch):
     assert names["table"].stats().step == 1
 
 
+@pytest.mark.filterwarnings("error:.*starts afresh")
 def test_a_loaded_model_trains_apart_from_the_first(agree, tmp_path):
     def script(side):
         optimizer, path = side.optimizer("Adagrad"), str(tmp_path / f"{len(side.tables)}.keras")
@@ -337,6 +344,22 @@ def test_layers_that_share_a_table_do_so_in_each_copy(side):
     copies = [keras.models.clone_model(model) for _ in range(2)]
     table_ids = [{item.get_layer(name).table.id for name in "ab"} for item in [model, *copies]]
     assert [len(own) for own in table_ids] == [1, 1, 1] and len(set.union(*table_ids)) == 3
+
+
+@pytest.mark.parametrize("way", ["file", "set_weights"])
+def test_models_that_share_a_table_are_copied_apart(side, tmp_path, way):
+    table, keras = side.table(paramd.SGD(RATE)), side.keras
+    towers = [keras.Sequential([keras.Input([3], dtype="int64"), Embedding(table, keras=keras)]) for _ in range(2)]
+    copies = []
+    for seed, tower in enumerate(towers):
+        tower.set_weights([first_rows(seed)])
+        if way == "file":
+            tower.save(tmp_path / "tower.keras")
+            copies.append(keras.models.load_model(tmp_path / "tower.keras"))
+        else:
+            copies.append(keras.models.clone_model(tower))
+            copies[-1].set_weights(tower.get_weights())
+    assert_same([item.get_weights()[0] for item in copies], [first_rows(0), first_rows(1)], 0)
 
 
 def test_a_collections_config(side):

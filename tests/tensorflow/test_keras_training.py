@@ -6,10 +6,8 @@ import tensorflow as tf
 from keras_sides import (
     DIM,
     KERAS_2,
-    KERASES,
     RATE,
     ROWS,
-    Side,
     batches,
     compare,
     dataset,
@@ -22,22 +20,6 @@ from keras_sides import (
 
 import paramd
 from paramd.tensorflow import Embedding, Unsupported, add_gradients, rule_like
-
-
-@pytest.fixture(params=KERASES)
-def keras(request):
-    return KERASES[request.param]
-
-
-@pytest.fixture
-def agree(keras, new_table):
-    return lambda script, **options: compare(keras, new_table, script, **options)
-
-
-@pytest.fixture
-def side(keras, new_table):
-    return Side(keras, new_table)
-
 
 # ---- Optimizers ----
 
@@ -108,6 +90,20 @@ def test_an_assigned_rate_is_used_as_it_is_until_a_graph_has_it(side):
         table.learning_rate = 0.5
 
 
+@pytest.mark.filterwarnings("error:.*starts afresh")
+def test_a_new_optimizer_warns_unless_the_tables_state_is_reset(agree):
+    def script(side):
+        model = side.model(side.optimizer("Adagrad"))
+        train(model, side.optimizer("Adagrad"), batches(1))
+        for table in side.tables:
+            with pytest.raises(UserWarning, match="state=None"):
+                train(model, side.optimizer("Adagrad"), batches(1))
+            table.replace(table.contents()._replace(state=None, step=0))
+        return train(model, side.optimizer("Adagrad"), batches(1))
+
+    agree(script)
+
+
 # ---- fit ----
 
 
@@ -168,6 +164,27 @@ def test_freezing_and_fine_tuning(agree):
         return model.get_weights()
 
     assert agree(script).tables[0].stats().step == 4
+
+
+def test_fine_tuning_a_layer_that_was_frozen_from_the_start(agree):
+    def script(side):
+        model = side.model(paramd.SGD(RATE))
+        for is_trainable, rate in [(False, RATE), (True, RATE / 10)]:
+            model.layers[0].trainable = is_trainable
+            model.compile(side.optimizer("SGD", rate), "mse")
+            train(model, model.optimizer, batches(1))
+        return model.get_weights()
+
+    agree(script)
+
+
+def test_an_optimizer_that_is_assigned_the_tables_rate(agree):
+    def script(side):
+        optimizer = side.optimizer("SGD", RATE / 10)
+        optimizer.learning_rate = RATE
+        return train(side.model(paramd.SGD(RATE)), optimizer, batches(1))
+
+    agree(script)
 
 
 def test_loss_scaling_skips_the_steps_that_overflow(agree):
@@ -357,6 +374,27 @@ def test_an_adagrad_that_starts_elsewhere_is_refused(side):
         rule_like(side.optimizer("RMSprop"))
 
 
+@pytest.mark.parametrize(
+    ("rule", "name", "options"),
+    [
+        (paramd.Adam(RATE), "Adam", {"global_clipnorm": 1e9}),
+        (paramd.Adagrad(RATE), "Adagrad", {"initial_accumulator_value": 0.0}),
+        (paramd.Adagrad(RATE, epsilon=0.1**0.5), "Adagrad", {}),
+    ],
+)
+def test_another_epsilon_is_refused(side, rule, name, options):
+    with pytest.raises(Unsupported, match="rule_like"):
+        train(side.model(rule), side.optimizer(name, **options), batches(1))
+
+
+def test_an_ftrl_that_clears_the_other_rows_is_refused(side):
+    optimizer = side.optimizer("Ftrl")
+    with pytest.raises(Unsupported, match="outside the batch"):
+        rule_like(optimizer)
+    with pytest.raises(Unsupported, match="outside the batch"):
+        train(side.model(paramd.FTRL(RATE)), optimizer, batches(1))
+
+
 def test_weight_decay_that_leaves_the_rows_out(agree):
     def script(side):
         optimizer = side.optimizer("SGD", weight_decay=0.5)
@@ -375,3 +413,14 @@ def test_a_gradient_that_is_not_finite_changes_nothing(side):
     with pytest.raises(tf.errors.InvalidArgumentError, match="finite"):
         model.train_on_batch(ids, labels)
     assert all(map(np.array_equal, model.get_weights(), before)) and side.tables[0].stats().step == 0
+
+
+def test_one_tables_gradient_that_is_not_finite_changes_no_other_table(side):
+    optimizer, ids = side.optimizer("Adagrad"), tf.constant([1, 1])
+    sound, unsound = side.embedding(optimizer), side.embedding(paramd.SGD(RATE))
+    with tf.GradientTape() as tape:
+        loss = tf.reduce_sum(sound(ids) + np.nan * unsound(ids))
+    variables = [sound.embeddings, unsound.embeddings]
+    with pytest.raises(tf.errors.InvalidArgumentError, match="finite"):
+        optimizer.apply_gradients(zip(tape.gradient(loss, variables), variables))
+    assert [table.stats().step for table in side.tables] == [0, 0]

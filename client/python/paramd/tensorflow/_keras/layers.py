@@ -11,7 +11,7 @@ import wrapt
 
 from paramd._embedding import EmbeddingTable
 from paramd.tensorflow._keras import config as table_config
-from paramd.tensorflow._keras import features, lookup, optimizers, stand_in, versions, weights
+from paramd.tensorflow._keras import features, lookup, optimizers, rules, stand_in, versions, weights
 from paramd.tensorflow._keras.errors import Unsupported
 from paramd.tensorflow._keras.features import Feature, Options
 from paramd.tensorflow._keras.stand_in import Link
@@ -175,6 +175,8 @@ class _TableLayer(_Layer):
 
     def load_own_variables(self, store: Any) -> None:
         links = self._saved_links()
+        for link in links.values():
+            table_config.note_weights(link)
         if list(store.keys()) == ["0"] and len(links) == 1:  # The file is from a local embedding.
             (link,) = links.values()
             link.set_rows(*weights.checked(link.table, store["0"]))
@@ -221,6 +223,8 @@ class Embedding(_TableLayer):
         if input_length is not None and not self._keras.is_3:
             kwargs.setdefault("input_shape", (input_length,))
         super().__init__(_Features({_ONLY_FEATURE: table}, combiner, mask_zero), keras, **kwargs)
+        if self._keras.is_3:  # A local embedding's checkpoint has its rows under this name there.
+            self._track_trackable(self._features.links[_ONLY_FEATURE].state, "_embeddings")
         self.table, self.output_dim, self.combiner, self.mask_zero = table, table.dim, combiner, bool(mask_zero)
         if matrix is not None:
             is_listed = isinstance(matrix, list) and len(matrix) == 1
@@ -347,7 +351,18 @@ def _set_weights(set_weights: Callable[..., None], layer: Any, *args: Any, **kwa
         for link in given:
             link.ignores_writes = False
     for link, (keys, rows) in given.items():
+        table_config.note_weights(link)
         link.set_rows(keys, rows)
+
+
+def _compile(compile_model: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    result = compile_model(model, *args, **kwargs)
+    for layer in model._flatten_layers():
+        if isinstance(layer, _TableLayer) and model.optimizer is not None:
+            for link in layer._features.distinct_links.values():
+                for optimizer in tf.nest.flatten(model.optimizer):
+                    rules.note_compiled(optimizer, link)
+    return result
 
 
 def _hook(module: Any) -> None:
@@ -360,6 +375,9 @@ def _hook(module: Any) -> None:
     else:
         optimizers.hook_keras_2(keras.package)
     optimizers.wrap(module.layers.Layer, "set_weights", _set_weights)
+    # Keras 3 compiles a loaded model only if its class has the very method of the base class.
+    owner = next(base for base in module.Model.__mro__ if "compile" in vars(base))
+    optimizers.wrap(owner, "compile", _compile)
     for layer_class in (Embedding, EmbeddingCollection):
         module.saving.register_keras_serializable("paramd")(_class_for(layer_class, keras))
 

@@ -7,6 +7,7 @@ rate that the optimizer was made with. So any schedule works, and so does a call
 import dataclasses
 import gc
 import math
+import warnings
 import weakref
 from typing import Any
 
@@ -28,8 +29,8 @@ _LACKED_OPTIONS = {
     "l2_shrinkage_regularization_strength": 0,
     "beta": 0,
 }
-# Keras's Adagrad has epsilon under the root, and a table's has it outside. First divisors this close are the same.
-_DIVISOR_TOLERANCE = 1e-3
+# Keras's Adagrad has epsilon under the root, and a table's has it outside. Divisors this close are the same.
+_DIVISOR_TOLERANCE = 1e-4
 # The steps at which a schedule is asked for its highest rate.
 _PROBED_STEPS = (0, *(2**power for power in range(25)))
 
@@ -117,21 +118,38 @@ def _lacked_option(optimizer: Any) -> str | None:
     return None
 
 
+def _check_is_like_a_rule(optimizer: Any) -> None:
+    """Some optimizers do not do to an embedding what the rule of their name does."""
+    if _class_name(optimizer) == "Ftrl" and not hasattr(optimizer, "_hyper"):
+        raise Unsupported(
+            "no table rule is like this Ftrl, whose first step sets all rows outside the batch to zero. Use "
+            "tf_keras.optimizers.legacy.Ftrl, or train a table that has paramd.FTRL with an optimizer of another kind."
+        )
+
+
 def rule_like(optimizer: Any) -> Optimizer:
     """The table rule, with its rate, that does to a row what this Keras optimizer does."""
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     rule = _rule_with_rate(optimizer, _first_rate(optimizer))
     if lacked := _lacked_option(optimizer):
         raise Unsupported(f"no table rule is like {_class_name(optimizer)} with {lacked}")
+    _check_is_like_a_rule(optimizer)
     return rule
 
 
+def _divisor(rule: Adagrad, squares: float) -> float:
+    return math.sqrt(rule.initial_accumulator + squares) + rule.epsilon
+
+
 def _is_same_rule(own: Optimizer, wanted: Optimizer) -> bool:
+    """All tolerances are relative, since a row's gradient in a large batch can be as small as an epsilon."""
     if isinstance(own, Adagrad) and isinstance(wanted, Adagrad):
-        own_divisor, wanted_divisor = (math.sqrt(rule.initial_accumulator) + rule.epsilon for rule in (own, wanted))
-        return abs(own_divisor - wanted_divisor) < _DIVISOR_TOLERANCE
+        return all(
+            math.isclose(_divisor(own, squares), _divisor(wanted, squares), rel_tol=_DIVISOR_TOLERANCE)
+            for squares in (0, _divisor(wanted, 0) ** 2)
+        )
     fields = {field.name for field in dataclasses.fields(wanted)} - {"learning_rate", "weight_decay"}
-    return all(math.isclose(getattr(own, name), getattr(wanted, name), rel_tol=1e-5, abs_tol=2e-7) for name in fields)
+    return all(_are_close(getattr(own, name), getattr(wanted, name)) for name in fields)
 
 
 def _check_options(optimizer: Any, link: Link, stand_in: Any) -> None:
@@ -142,6 +160,7 @@ def _check_options(optimizer: Any, link: Link, stand_in: Any) -> None:
             f"the optimizer has {lacked}, which the rule of the table {name!r} does not have. Leave that option out, "
             "or give the layer's variables an optimizer of their own."
         )
+    _check_is_like_a_rule(optimizer)
     if _option(optimizer, "weight_decay") and optimizer._use_weight_decay(stand_in):
         raise Unsupported(
             f"the optimizer's weight_decay would shrink every row of the table {name!r} in each step. Leave its "
@@ -177,6 +196,16 @@ class Terms:
 _terms: weakref.WeakKeyDictionary[Any, weakref.WeakKeyDictionary[Link, Terms]] = weakref.WeakKeyDictionary()
 
 
+def _has_tables_kind(optimizer: Any, link: Link) -> bool:
+    return _KINDS.get(_class_name(optimizer)) == link.table.settings.optimizer.kind
+
+
+def _is_new(optimizer: Any) -> bool:
+    """Whether it has taken no step. In a session its variables may have no values yet, so there it is not asked."""
+    with tf.init_scope():
+        return tf.executing_eagerly() and _number(optimizer.iterations) == 0
+
+
 def _base_rate(optimizer: Any, link: Link, has_tables_kind: bool) -> float | None:
     own = link.table.learning_rate
     if has_tables_kind and own is not None and callable(_given_rate(optimizer)):
@@ -186,6 +215,13 @@ def _base_rate(optimizer: Any, link: Link, has_tables_kind: bool) -> float | Non
         return first
     # A second optimizer of the same class with a tenth of the rate, as for fine-tuning, is one more schedule.
     return link.base_rates.get(_class_name(optimizer), first)
+
+
+def note_compiled(optimizer: Any, link: Link) -> None:
+    """A frozen layer never meets its model's optimizer, whose rate is still the base for that of the fine-tuning."""
+    optimizer, own = getattr(optimizer, "inner_optimizer", optimizer), link.table.learning_rate
+    if own is not None and _has_tables_kind(optimizer, link) and _are_close(_base_rate(optimizer, link, True), own):
+        link.base_rates[_class_name(optimizer)] = own
 
 
 def agree(optimizer: Any, link: Link, stand_in: Any) -> None:
@@ -201,11 +237,24 @@ def agree(optimizer: Any, link: Link, stand_in: Any) -> None:
     known = _terms.setdefault(optimizer, weakref.WeakKeyDictionary())
     if link in known:
         return
-    has_tables_kind = _KINDS.get(_class_name(optimizer)) == table.settings.optimizer.kind
+    has_tables_kind = _has_tables_kind(optimizer, link)
     base = _base_rate(optimizer, link, has_tables_kind)
+    starts_afresh = has_tables_kind and _is_new(optimizer)
+    if starts_afresh and not callable(_given_rate(optimizer)):
+        present_rate = _option(optimizer, "learning_rate")
+        if _are_close(present_rate, table.learning_rate):  # The program may have assigned it the table's rate.
+            base = present_rate
     is_like_table = has_tables_kind and (table.learning_rate is None or _are_close(base, table.learning_rate))
     if is_like_table:
         _check_options(optimizer, link, stand_in)
+    if starts_afresh and table.state_size and table.stats().step:
+        # The state stays, since it may be all that a restarted job has left, and other jobs may be using it.
+        warnings.warn(
+            f"this {_class_name(optimizer)} starts afresh, but the table {table.name!r} goes on with the state of its "
+            "rule. To reset that too, call table.replace(table.contents()._replace(state=None, step=0)) before the "
+            "step.",
+            stacklevel=1,
+        )
     if base is not None:
         link.base_rates[_class_name(optimizer)] = base
     known[link] = Terms(base, is_like_table)
