@@ -193,11 +193,15 @@ static pd_status *read_some(direct_connection *connection) {
     struct iovec spaces[2] = {0};
     int count = pd_star_parser_spaces(&connection->parser, spaces);
     ssize_t got = pd_star_link_read(&connection->link, spaces, count);
-    if (got <= 0) return explain(connection, got);
+    if (got <= 0) {
+      PD_TRY(explain(connection, got));
+      break;
+    }
     PD_TRY(pd_star_parser_advance(&connection->parser, (size_t)got));
     if ((size_t)got < spaces[0].iov_len + spaces[1].iov_len) break;
     total += (size_t)got;
   }
+  pd_star_link_await(&connection->link, connection->parser.payload_left);
   return NULL;
 }
 

@@ -207,6 +207,7 @@ static void read_and_write(pd_star_connection *connection, bool resumed) {
     open = read_some(connection, &reason);
     connection->put_off = reason && reason == pd_would_block();
     open |= connection->put_off;
+    pd_star_link_await(&connection->link, connection->parser.payload_left);
   }
 
   pthread_mutex_lock(&connection->mutex);

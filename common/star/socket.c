@@ -2,10 +2,12 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <limits.h>
 #include <netdb.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -78,6 +80,9 @@ pd_status *pd_socket_listen(pd_address *address, int *out_socket) {
 
 // ---- Links ----
 
+#define MOST_IN_ONE_PACKET (64 * PD_KIB)  // on loopback, and when a network card joins them
+#define MOST_AWAITED PD_MIB               // The kernel holds these outside the memory budget.
+
 void pd_star_link_close(pd_star_link *link) {
   pd_tls_stream_free(link->tls);
   if (link->socket >= 0) close(link->socket);
@@ -96,6 +101,30 @@ ssize_t pd_star_link_write(const pd_star_link *link, struct iovec *pieces, int c
   if (count == 1) return send(link->socket, pieces->iov_base, pieces->iov_len, MSG_NOSIGNAL | MSG_DONTWAIT);
   return sendmsg(link->socket, &(struct msghdr){.msg_iov = pieces, .msg_iovlen = (size_t)count},
                  MSG_NOSIGNAL | MSG_DONTWAIT);
+}
+
+// Before Linux 4.18, a low-water mark above the socket's buffer was never reached. Since then the kernel
+// grows the buffer to fit the mark, and lowers a mark that cannot fit, which is how it is told apart.
+static bool kernel_fits_marks;
+
+static void try_highest_mark(void) {
+  int probe = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0), mark = INT_MAX;
+  if (probe < 0) return;
+  setsockopt(probe, SOL_SOCKET, SO_RCVLOWAT, &mark, sizeof mark);
+  getsockopt(probe, SOL_SOCKET, SO_RCVLOWAT, &mark, &(socklen_t){sizeof mark});
+  kernel_fits_marks = mark < INT_MAX;
+  close(probe);
+}
+
+// TLS may have taken some of the bytes from the socket already, so with it no number is sure.
+void pd_star_link_await(pd_star_link *link, size_t size) {
+  int awaited = size > MOST_IN_ONE_PACKET && !link->tls ? (int)PD_MIN(size, MOST_AWAITED) : 0;
+  if (awaited == link->awaited_bytes) return;
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, try_highest_mark);
+  if (!kernel_fits_marks) return;
+  link->awaited_bytes = awaited;
+  setsockopt(link->socket, SOL_SOCKET, SO_RCVLOWAT, &(int){PD_MAX(awaited, 1)}, sizeof(int));
 }
 
 pd_status *pd_star_link_error(const pd_star_link *link) {

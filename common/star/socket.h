@@ -9,6 +9,7 @@
 typedef struct pd_star_link {
   int socket;
   pd_tls_stream *tls;
+  int awaited_bytes;  // 0 unless pd_star_link_await has raised the socket's low-water mark
 } pd_star_link;
 
 // Sets `socket` to -1. Does nothing if it is that already.
@@ -18,7 +19,12 @@ void pd_star_link_close(pd_star_link *link);
 ssize_t pd_star_link_read(const pd_star_link *link, const struct iovec *spaces, int count);
 ssize_t pd_star_link_write(const pd_star_link *link, struct iovec *pieces, int count);
 
-// From errno, after one of those has failed: UNAUTHENTICATED if TLS did, else UNAVAILABLE.
+// Says that the peer is sure to send `size` more bytes without waiting for us. The socket then becomes
+// readable only when many of them have come, instead of for each packet. Call it after each run of reads,
+// with 0 if nothing is sure.
+void pd_star_link_await(pd_star_link *link, size_t size);
+
+// From errno, after a read or a write has failed: UNAUTHENTICATED if TLS did, else UNAVAILABLE.
 PD_NEW_ERROR pd_status *pd_star_link_error(const pd_star_link *link);
 
 static inline bool pd_star_link_has_output(const pd_star_link *link) {

@@ -1,30 +1,13 @@
 #include "common/rpc/burst.h"
 
 #include <linux/sockios.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/epoll.h>
 #include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
+#include "tests/unit/loopback.h"
 #include "tests/unit/test.h"
-
-typedef struct link_ends {
-  int sender, receiver;
-} link_ends;
-
-static link_ends connect_over_loopback(void) {
-  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  int listener = socket(AF_INET, SOCK_STREAM, 0), sender = socket(AF_INET, SOCK_STREAM, 0);
-  ck_assert_int_eq(bind(listener, &address, sizeof address), 0);
-  ck_assert_int_eq(listen(listener, 1), 0);
-  ck_assert_int_eq(getsockname(listener, &address, &(socklen_t){sizeof address}), 0);
-  ck_assert_int_eq(setsockopt(sender, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)), 0);
-  ck_assert_int_eq(connect(sender, &address, sizeof address), 0);
-  link_ends ends = {sender, accept(listener, NULL, NULL)};
-  close(listener);
-  return ends;
-}
 
 static void send_each_byte(link_ends ends, const char *text) {
   for (; *text; text++) {
