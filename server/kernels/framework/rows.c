@@ -1,6 +1,10 @@
 #include "server/kernels/framework/rows.h"
 
-enum { BATCH_ROWS = 512 };
+enum {
+  BATCH_ROWS = 256,
+  WIDE_ROWS_AHEAD = 4,  // This is few, since most of each row is in the second cache by then.
+};
+#define LINE_PAIR (2 * PD_CACHE_LINE)  // A processor that misses one line of these may fetch both.
 
 typedef struct split_job {
   const pd_row_job *job;
@@ -27,7 +31,16 @@ PD_INLINE void apply_batch_to(const pd_row_job *job, int table_count, const int6
   const int64_t *ids = job->rows.ids;
   char *tables[PD_MAX_UPDATED];
   for (int t = 0; t < table_count; t++) tables[t] = job->tables[t]->data;
-  int ahead = pd_rows_ahead(row_bytes);
+  // Wide rows take so many instructions that their misses overlap only in a pass of their own.
+  bool is_wide = row_bytes > LINE_PAIR;
+  for (int i = 0; is_wide && i < count; i++) {
+    size_t offset = (size_t)ids[places[i]] * row_bytes;
+    for (int t = 0; t < table_count; t++) {
+      __builtin_prefetch(tables[t] + offset);
+      __builtin_prefetch(tables[t] + offset + LINE_PAIR);
+    }
+  }
+  int ahead = is_wide ? WIDE_ROWS_AHEAD : pd_rows_ahead(row_bytes);
   for (int i = -ahead; i < count; i++) {
     if (i + ahead < count) {
       size_t offset = (size_t)ids[places[i + ahead]] * row_bytes;
