@@ -5,7 +5,7 @@
 #define MIN_BLOCK PD_SMALL_BLOCK_SIZE
 #define HUGE_PAGE (2 * PD_MIB)
 #define MAX_BLOCK (8 * PD_MIB)
-#define MOST_IN_SMALL_BLOCKS (8 * PD_MIB)
+#define MOST_IN_SMALL_BLOCKS (8 * HUGE_PAGE)  // From here on, a whole page adds at most an eighth.
 
 // This header takes the first cache line of each block.
 typedef struct pd_slab_block {
@@ -27,7 +27,7 @@ static bool add_block_locked(pd_slab *slab, size_t piece) {
   while (least < 4 * piece + PD_CACHE_LINE) least *= 2;
   size_t size = least;
   size_t soon = PD_MAX(slab->bytes, slab->expected_bytes);
-  bool is_small = slab->is_one_of_many && least == MIN_BLOCK && soon < MOST_IN_SMALL_BLOCKS;
+  bool is_small = slab->shares_pages && least == MIN_BLOCK && soon < MOST_IN_SMALL_BLOCKS;
   while (!is_small && 2 * size <= PD_MIN(soon, HUGE_PAGE)) size *= 2;
   while (!is_small && size < PD_MIN(slab->bytes / 8, MAX_BLOCK)) size *= 2;
   for (; !ask_owner(slab, slab->bytes + size); size /= 2) {

@@ -14,7 +14,7 @@ typedef struct pd_slab {
   // Optional. Is asked, under the mutex, before `bytes` changes to `new_bytes`. It may refuse only growth.
   // Destroying the slab does not ask.
   bool (*may_resize)(struct pd_slab *slab, size_t new_bytes);
-  bool is_one_of_many;  // While it is small, it grows by small blocks, which share huge pages with others.
+  bool shares_pages;  // While it is small, it grows by small blocks, which share huge pages with others.
   struct pd_slab_block *newest;
   size_t used;                   // of the newest block
   atomic_size_t expected_bytes;  // what `bytes` is about to reach

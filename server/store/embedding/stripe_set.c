@@ -36,7 +36,7 @@ static uint32_t stripes_of_large_set(const pd_stripe_set *set) {
     for (count = 1; count < PD_MIN(2 * cores, PD_MAX_STRIPES);) count *= 2;
     chosen_stripe_count = count;
   }
-  return set->slab.is_one_of_many ? PD_MAX(count / 4, 1) : count;
+  return is_one_of_many(set->owner) ? PD_MAX(count / 4, 1) : count;
 }
 
 // ---- Memory ----
@@ -69,15 +69,14 @@ pd_stripe_set *pd_stripe_set_new(pd_embedding *owner, const pd_embedding_config 
   uint32_t count = 1U << hashing.stripe_bits;
   pd_stripe_set *set = pd_malloc(sizeof *set + count * sizeof(pd_stripe));
   if (!set) return NULL;
-  *set = (pd_stripe_set){.hashing = hashing,
-                         .stripe_count = count,
-                         .lineage = pd_random_id(),
-                         .config = *config,
-                         .refs = 1,
-                         .slab = {.mutex = PTHREAD_MUTEX_INITIALIZER,
-                                  .may_resize = may_resize,
-                                  .is_one_of_many = is_one_of_many(owner)},
-                         .owner = owner};
+  *set = (pd_stripe_set){
+      .hashing = hashing,
+      .stripe_count = count,
+      .lineage = pd_random_id(),
+      .config = *config,
+      .refs = 1,
+      .slab = {.mutex = PTHREAD_MUTEX_INITIALIZER, .may_resize = may_resize, .shares_pages = true},
+      .owner = owner};
   for (pd_stripe *stripe = set->stripes; stripe < set->stripes + count; stripe++) {
     *stripe =
         (pd_stripe){.lock = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP, .set = set, .rules = *rules};
