@@ -49,18 +49,25 @@ static void add_candidate(pd_stripe *stripe, int64_t key, pd_side_effects *effec
   if (record) *(uint32_t *)pd_record_payload(record) = 1;
 }
 
+// Fetches what it takes to find the key on that shelf, or to add it.
+PD_INLINE void prefetch_index(const pd_visit *visit, int kind, uint32_t index) {
+  const pd_shelf *shelf = &pd_visit_stripe(visit, index)->shelves[kind];
+  if (!shelf->count) return;
+  uint32_t tag = pd_tag_of_hash(shelf->hashing, visit->hashes[index]);
+  __builtin_prefetch(pd_shelf_segment(shelf, tag));
+  __builtin_prefetch(pd_shelf_bucket(shelf, tag, 0));
+}
+
 static void pull_missing(const pd_visit *visit, pd_key_bin *bin) {
   uint32_t *missing = visit->missing + bin->begin;
   for (uint32_t i = 0; i < bin->missing_count; i++) {
-    if (i + PD_ROWS_AHEAD < bin->missing_count) {
-      const pd_shelf *ahead =
-          &pd_visit_stripe(visit, missing[i + PD_ROWS_AHEAD])->shelves[PD_EMBEDDING_CANDIDATES];
-      __builtin_prefetch(pd_shelf_bucket(
-          ahead, pd_tag_of_hash(ahead->hashing, visit->hashes[missing[i + PD_ROWS_AHEAD]]), 0));
-    }
+    if (i + PD_ROWS_AHEAD < bin->missing_count)
+      prefetch_index(visit, PD_EMBEDDING_CANDIDATES, missing[i + PD_ROWS_AHEAD]);
     missing[i] |= count_sighting(pd_visit_stripe(visit, missing[i]), visit->keys[missing[i]]);
   }
   for (uint32_t i = 0; i < bin->missing_count; i++) {
+    if (i + PD_ROWS_AHEAD < bin->missing_count && missing[i + PD_ROWS_AHEAD] & IS_ADMITTED)
+      prefetch_index(visit, PD_EMBEDDING_ROWS, missing[i + PD_ROWS_AHEAD] & ~IS_ADMITTED);
     uint32_t index = missing[i] & ~(IS_ADMITTED | IS_COUNTED);
     pd_stripe *stripe = pd_visit_stripe(visit, index);
     pd_record *record = missing[i] & IS_ADMITTED ? find_or_make_row(visit, bin, index) : NULL;

@@ -170,12 +170,16 @@ size_t pd_embedding_state_size(const pd_embedding_config *config) {
 
 // Each mix gives two fractions of 24 bits, and so two values. Normal ones come by the Box-Muller transform.
 void pd_embedding_initial_values(const pd_embedding_config *config, int64_t key, float *values) {
+  if (config->init_scale == 0) {
+    for (int64_t i = 0; i < config->dim; i++) values[i] = config->init_mean;
+    return;
+  }
   const uint64_t stream = pd_mix(pd_mix((uint64_t)config->seed) ^ (uint64_t)key);
   for (int64_t i = 0; i < config->dim; i += 2) {
     uint64_t bits = pd_mix(stream + (uint64_t)i);
     float u = (float)(int32_t)(bits >> 40) * 0x1p-24F, v = (float)(int32_t)(bits & 0xFFFFFF) * 0x1p-24F;
     float x = 2 * u - 1, y = 2 * v - 1;
-    if (config->initializer == PD_EMBEDDING_NORMAL && config->init_scale > 0) {
+    if (config->initializer == PD_EMBEDDING_NORMAL) {
       float radius = sqrtf(-2 * logf(1 - u)), angle = 2 * (float)M_PI * v;
       x = radius * cosf(angle);
       y = radius * sinf(angle);

@@ -7,7 +7,8 @@ _Static_assert((int)PD_MAX_KEYS_READ_TOGETHER <= (int)PD_BURST_KEYS, "they are o
 
 // It never waits while it holds a stripe, so the order of the locks does not matter. Returns false if one was
 // taken. The burst has those that it holds.
-static bool lock_stripes(const pd_small_read *reads, size_t count, pd_stripe_set **sets, pd_burst *burst) {
+static bool lock_stripes(const pd_small_read *reads, size_t count, pd_stripe_set **sets,
+                         pd_key_burst *burst) {
   for (size_t i = 0; i < count; i++) {
     pd_stripe_set *set = sets[i];
     for (size_t at = 0; at < reads[i].count; at++) {
@@ -21,12 +22,12 @@ static bool lock_stripes(const pd_small_read *reads, size_t count, pd_stripe_set
   return true;
 }
 
-static void fetch_records(pd_burst *burst) {
+static void fetch_records(pd_key_burst *burst) {
   for (uint32_t i = 0; i < burst->count; i++) {
     burst->buckets[i] = pd_shelf_bucket(&burst->stripes[i]->shelves[PD_EMBEDDING_ROWS], burst->tags[i], 0);
     __builtin_prefetch(burst->buckets[i]);
   }
-  pd_burst_guess_records(burst);
+  pd_guess_records(burst);
   for (uint32_t i = 0; i < burst->count; i++) {
     size_t bytes = burst->stripes[i]->shelves[PD_EMBEDDING_ROWS].record_bytes;
     __builtin_prefetch(burst->records[i]);
@@ -35,7 +36,7 @@ static void fetch_records(pd_burst *burst) {
 }
 
 // The read's keys are in the burst from `first` on.
-static bool copy_rows(const pd_small_read *read, const pd_burst *burst, size_t first) {
+static bool copy_rows(const pd_small_read *read, const pd_key_burst *burst, size_t first) {
   const pd_row_format *format = &read->table->format;
   for (size_t at = 0; at < read->count; at++) {
     const pd_record *record = burst->records[first + at];
@@ -49,7 +50,7 @@ static bool copy_rows(const pd_small_read *read, const pd_burst *burst, size_t f
 void pd_embedding_read_together(pd_small_read *reads, size_t count) {
   pd_stripe_set *sets[PD_MAX_KEYS_READ_TOGETHER];
   for (size_t i = 0; i < count; i++) sets[i] = pd_embedding_retain_set(reads[i].table);
-  pd_burst burst;
+  pd_key_burst burst;
   burst.count = 0;
   bool holds_all = lock_stripes(reads, count, sets, &burst);
   if (holds_all) fetch_records(&burst);

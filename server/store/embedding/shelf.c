@@ -59,11 +59,19 @@ static void empty_segment(const pd_shelf *shelf, pd_segment *segment, int depth)
   segment->depth = depth;
 }
 
+// A bucket fills from its start, so this is also its first empty slot. Counting needs no branch, where a
+// search would have one that the processor cannot predict.
+static uint32_t count_taken(const pd_index_slot *bucket) {
+  uint32_t count = 0;
+  for (int i = 0; i < PD_BUCKET_SLOTS; i++) count += bucket[i].record != PD_NO_RECORD;
+  return count;
+}
+
 static void place(const pd_shelf *shelf, pd_index_slot slot) {
   pd_segment *segment = pd_shelf_segment(shelf, slot.tag);
   uint32_t at = pd_shelf_home(shelf, slot.tag);
-  while (segment->slots[at & shelf->slot_mask].record != PD_NO_RECORD) at++;
-  segment->slots[at & shelf->slot_mask] = slot;
+  while (pd_bucket_is_full(&segment->slots[at])) at = (at + PD_BUCKET_SLOTS) & shelf->slot_mask;
+  segment->slots[at + count_taken(&segment->slots[at])] = slot;
   segment->count++;
 }
 
@@ -178,7 +186,12 @@ uint32_t pd_shelf_find(const pd_shelf *shelf, int64_t key) {
   if (!shelf->count) return PD_NO_RECORD;
   uint32_t tag = pd_shelf_tag(shelf, key);
   const pd_index_slot *slots = pd_shelf_segment(shelf, tag)->slots;
-  for (uint32_t at = pd_shelf_home(shelf, tag);; at++) {
+  uint32_t at = pd_shelf_home(shelf, tag);
+  // Buckets without the tag are passed over whole, which settles the search for nearly all new keys.
+  for (; pd_bucket_guess(&slots[at], tag) == PD_NO_RECORD; at = (at + PD_BUCKET_SLOTS) & shelf->slot_mask) {
+    if (!pd_bucket_is_full(&slots[at])) return PD_NO_RECORD;
+  }
+  for (;; at++) {
     pd_index_slot slot = slots[at & shelf->slot_mask];
     if (slot.record == PD_NO_RECORD) return PD_NO_RECORD;
     if (slot.tag == tag && pd_shelf_record(shelf, slot.record)->key == key) return slot.record;

@@ -41,16 +41,16 @@ PD_INLINE void pd_visit_copy_out(const pd_visit *visit, PD_UNUSED pd_stripe *str
 }
 
 // The keys of a burst, and what is known of each so far.
-typedef struct pd_burst {
+typedef struct pd_key_burst {
   const uint32_t *indices;
   uint32_t count;
   uint32_t tags[PD_BURST_KEYS];
   pd_stripe *stripes[PD_BURST_KEYS];
   const pd_index_slot *buckets[PD_BURST_KEYS];
   pd_record *records[PD_BURST_KEYS];  // NULL for a key without a row; now and then that of another key
-} pd_burst;
+} pd_key_burst;
 
-PD_INLINE void pd_burst_fetch_buckets(const pd_visit *visit, pd_burst *burst) {
+PD_INLINE void pd_fetch_buckets(const pd_visit *visit, pd_key_burst *burst) {
   const pd_key_hashing hashing = visit->set->hashing;
   pd_stripe *stripes = visit->set->stripes;
   const uint32_t count = burst->count;
@@ -65,7 +65,7 @@ PD_INLINE void pd_burst_fetch_buckets(const pd_visit *visit, pd_burst *burst) {
 }
 
 // Each round looks at one bucket of each key that is still sought.
-PD_INLINE void pd_burst_guess_records(pd_burst *burst) {
+PD_INLINE void pd_guess_records(pd_key_burst *burst) {
   uint32_t sought[PD_BURST_KEYS], left = burst->count;
   for (uint32_t distance = 0; left; distance++) {
     uint32_t kept = 0;
@@ -99,12 +99,12 @@ PD_INLINE void pd_touch_rows(const pd_visit *visit, pd_key_bin *bin, uint32_t be
   // The processor fetches the caller's rows by itself, as long as they come in their order.
   bool is_scattered = copy.bin_count > 1 || copy.places || copy.summed_gradients;
   size_t caller_bytes = is_scattered ? PD_MIN(copy.dim * sizeof(float), PD_MAX_PREFETCHED_BYTES) : 0;
-  pd_burst burst;
+  pd_key_burst burst;
   for (uint32_t first = begin; first < end; first += PD_BURST_KEYS) {
     const uint32_t count = burst.count = PD_MIN(end - first, PD_BURST_KEYS);
     burst.indices = copy.order + first;
-    pd_burst_fetch_buckets(&copy, &burst);
-    pd_burst_guess_records(&burst);
+    pd_fetch_buckets(&copy, &burst);
+    pd_guess_records(&burst);
     for (uint32_t i = 0; i < count; i++) __builtin_prefetch(burst.records[i]);
     for (uint32_t i = 0; i < PD_MIN(count, PD_ROWS_AHEAD); i++) pd_prefetch_record(burst.records[i], bytes);
     for (uint32_t i = 0; i < count; i++) {

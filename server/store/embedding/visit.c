@@ -5,6 +5,7 @@
 
 // Larger bins cost less, and smaller ones let more calls work on the shard at once.
 enum { MIN_BIN_KEYS_ALONE = 1024, MIN_BIN_KEYS_IN_COMPANY = 128 };
+#define MIN_BIN_BYTES_ALONE (512 * PD_KIB)  // Narrow rows are quicker, so their bins may have more keys.
 
 // Bins share one scratch row, unless they may run at once. Then each has cache lines of its own.
 static size_t scratch_stride(const pd_visit *visit) {
@@ -35,7 +36,10 @@ static void choose_bins(pd_visit *visit) {
   uint32_t threads = visit->pool ? (uint32_t)pd_pool_parts(visit->pool, bytes) : 1;
   // The table has one reference to its set, and each call one.
   bool is_alone = atomic_load_explicit(&visit->set->refs, memory_order_relaxed) <= 2;
-  uint32_t least_keys = is_alone ? MIN_BIN_KEYS_ALONE : MIN_BIN_KEYS_IN_COMPANY;
+  size_t record_bytes = visit->set->stripes->shelves[PD_EMBEDDING_ROWS].record_bytes;
+  size_t least_keys =
+      is_alone ? PD_MAX(MIN_BIN_KEYS_ALONE, MIN_BIN_BYTES_ALONE / PD_MAX(record_bytes, 2 * PD_CACHE_LINE))
+               : MIN_BIN_KEYS_IN_COMPANY;
   uint32_t count = visit->set->stripe_count;
   while (threads == 1 && count > 1 && visit->count < count * least_keys) count /= 2;
   visit->bin_count = count;

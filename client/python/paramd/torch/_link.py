@@ -82,7 +82,8 @@ class Link:
 
     def needs_gradient(self) -> bool:
         stand_in = self.stand_in()
-        return stand_in is not None and stand_in.requires_grad
+        with torch._C.DisableTorchFunctionSubclass():  # This spares it the stand-in's own dispatch, which is slow.
+            return stand_in is not None and stand_in.requires_grad
 
     def live_replicas(self) -> "Replicas | None":
         return None if self.replicas is None else self.replicas()
