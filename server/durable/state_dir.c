@@ -176,7 +176,7 @@ static bool succeeds_or_warns(pd_status *status) {
 static pd_status *remove_file(PD_UNUSED void *context, const char *folder, const char *name) {
   pd_folder_path path;
   snprintf(path.text, sizeof path.text, "%s/%s", folder, name);
-  return unlink(path.text) == 0 ? NULL : pd_file_error("remove", path.text);
+  return pd_file_unlink_gradually(path.text) == 0 ? NULL : pd_file_error("remove", path.text);
 }
 
 // Of a symbolic link, only the link goes.

@@ -1,6 +1,6 @@
 """How snapshots delay calls: a sparse load from paramd-bench, without snapshots and with one after another.
 
-    make bench-snapshot ARGS="[--mib N] [--seconds S] [--directory DIR] [LOAD...]"
+    make bench-snapshot ARGS="[--mib N] [--seconds S] [--directory DIR] [--wal MODE] [LOAD...]"
 
 The state is rows of 64 floats and their Adagrad sums, and a call updates 4,096 rows.
 
@@ -89,13 +89,16 @@ def main():
     parser.add_argument("--mib", type=int, default=2048)
     parser.add_argument("--seconds", type=int, default=15)
     parser.add_argument("--directory", help="where to save; the default is the temporary directory")
+    parser.add_argument("--wal", default="sync", help="the daemon's; with the log, each call also waits for the disk")
     parser.add_argument("loads", nargs="*", default=list(LOADS), metavar="LOAD")
     args = parser.parse_args()
     print(f"{'':21}" + "".join(f"{column:>11}" for column in COLUMNS))
+    # A long log would start snapshots of its own.
+    settings = ["--snapshot-keep", "1", "--wal", args.wal, "--wal-limit", "1TiB"]
     for name in args.loads:
         with (
             tempfile.TemporaryDirectory(dir=args.directory) as folder,
-            Durable(f"{folder}/state", "--snapshot-keep", "1") as task,
+            Durable(f"{folder}/state", *settings) as task,
         ):
             flags = LOADS[name](task, (args.mib << 20) // (2 * WIDTH * 4), Path(folder))
             for label in ("none", "snapshots"):

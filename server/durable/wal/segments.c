@@ -105,7 +105,7 @@ pd_status *pd_segment_read_header(const char *state_dir, uint64_t first_block, p
 
 static pd_status *remove_segment(const char *state_dir, uint64_t first_block) {
   const char *path = PD_SEGMENT_PATH(state_dir, first_block);
-  return unlink(path) == 0 || errno == ENOENT ? NULL : pd_file_error("remove", path);
+  return pd_file_unlink_gradually(path) == 0 || errno == ENOENT ? NULL : pd_file_error("remove", path);
 }
 
 pd_status *pd_segments_remove_before(const char *state_dir, uint64_t position) {

@@ -15,7 +15,7 @@
 #include "server/store/files/confined.h"
 #include "server/store/files/file_root.h"
 
-#define WRITEBACK_STEP (8 * PD_MIB)
+#define WRITEBACK_STEP (4 * PD_MIB)
 
 // For a file or directory that could not be made. TensorFlow makes directories with the mode 755 whatever the
 // umask, so the usual cause is a chief that runs as another user and got there first.
@@ -46,7 +46,6 @@ typedef struct disk_file {
   char *backup;    // where the file that it replaces waits during the commit
   int descriptor;  // -1 unless it is new and not yet synced
   uint64_t size;
-  uint64_t size_sent;  // how much of it the kernel has been told to start writing to the disk
   bool is_new, has_backup, is_in_place;
 } disk_file;
 
@@ -163,20 +162,34 @@ static pd_status *move(pd_file_set *set, const char *from, const char *to) {
   return add_file(set_of(set), from, to) ? NULL : pd_out_of_memory();
 }
 
-static pd_status *append(pd_new_file *common, pd_bytes bytes) {
-  disk_file *file = PD_CONTAINER_OF(common, disk_file, common);
+// Starts the file's last step on its way to the disk, and waits for the one before. With more than that in
+// the disk's queue, each sync of the write-ahead log would wait behind it all.
+static pd_status *send_last_step(const disk_file *file) {
+  const off_t step = WRITEBACK_STEP, last = (off_t)file->size - step;
+  const unsigned in_full = SYNC_FILE_RANGE_WAIT_BEFORE | SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER;
+  // Starting is only a hint, which a system may refuse. Whatever it meets is still there for fsync to report.
+  if (sync_file_range(file->descriptor, last, step, SYNC_FILE_RANGE_WRITE) != 0 || last == 0) return NULL;
+  // Waiting takes the disk's error for itself, so fsync would not report it again.
+  bool has_arrived = sync_file_range(file->descriptor, last - step, step, in_full) == 0;
+  return has_arrived ? NULL : pd_file_error("write", file->to);
+}
+
+static pd_status *write_all(disk_file *file, pd_bytes bytes) {
   for (size_t done = 0; done < bytes.size;) {
     ssize_t count = write(file->descriptor, bytes.data + done, bytes.size - done);
     if (count < 0 && errno != EINTR) return pd_file_error("write", file->to);
     if (count > 0) done += (size_t)count;
   }
   file->size += bytes.size;
-  uint64_t ready = file->size / WRITEBACK_STEP * WRITEBACK_STEP;
-  if (ready > file->size_sent) {
-    // Only a hint: the sync reports what goes wrong.
-    sync_file_range(file->descriptor, (off_t)file->size_sent, (off_t)(ready - file->size_sent),
-                    SYNC_FILE_RANGE_WRITE);
-    file->size_sent = ready;
+  return NULL;
+}
+
+static pd_status *append(pd_new_file *common, pd_bytes bytes) {
+  disk_file *file = PD_CONTAINER_OF(common, disk_file, common);
+  for (size_t done = 0, size; done < bytes.size; done += size) {
+    size = PD_MIN(bytes.size - done, WRITEBACK_STEP - file->size % WRITEBACK_STEP);
+    PD_TRY(write_all(file, (pd_bytes){bytes.data + done, size}));
+    if (file->size % WRITEBACK_STEP == 0) PD_TRY(send_last_step(file));
   }
   return NULL;
 }

@@ -2,12 +2,15 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <signal.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "common/base/alloc.h"
 #include "server/store/files/confined.h"
 #include "server/store/files/file_root.h"
+
+#define FREED_AT_ONCE ((off_t)(16 * PD_MIB))
 
 static pd_code code_of(int error) {
   switch (error) {
@@ -60,6 +63,33 @@ pd_status *pd_file_read(int descriptor, const char *path, uint64_t offset, void 
     if (count > 0) done += (size_t)count;
   }
   return NULL;
+}
+
+// The kernel grants a lease only to the file's sole user. Should somebody open it during the lease, the
+// signal that tells us is one that is ignored.
+static bool is_open_only_here(int descriptor) {
+  return fcntl(descriptor, F_SETSIG, SIGURG) == 0 && fcntl(descriptor, F_SETLEASE, F_WRLCK) == 0 &&
+         fcntl(descriptor, F_SETLEASE, F_UNLCK) == 0;
+}
+
+static void shrink_if_unused(int descriptor) {
+  struct stat facts;
+  if (fstat(descriptor, &facts) != 0 || facts.st_nlink || !is_open_only_here(descriptor)) return;
+  for (off_t size = facts.st_size - FREED_AT_ONCE; size > 0; size -= FREED_AT_ONCE) {
+    if (ftruncate(descriptor, size) != 0) return;
+  }
+}
+
+// The name goes first, so that nobody finds a file that has been cut short, not even after a crash.
+int pd_file_unlink_gradually(const char *path) {
+  int descriptor = open(path, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
+  int result = unlink(path), error = errno;
+  if (descriptor >= 0) {
+    if (result == 0) shrink_if_unused(descriptor);
+    close(descriptor);
+  }
+  errno = error;
+  return result;
 }
 
 bool pd_file_is_same(const char *a, const char *b) {

@@ -14,6 +14,11 @@ PD_MUST_USE pd_status *pd_file_open(const char *path, int *out_descriptor, uint6
 PD_MUST_USE pd_status *pd_file_read(int descriptor, const char *path, uint64_t offset, void *out_bytes,
                                     size_t size);
 
+// As unlink, for a file of the daemon's own that may be large. It frees the blocks a few at a time, since a
+// disk that is told of them all at once may serve nobody else for a second. A file that has another name, or
+// that somebody has open, stays whole.
+PD_MUST_USE int pd_file_unlink_gradually(const char *path);
+
 // Whether both exist and are one file or directory.
 bool pd_file_is_same(const char *a, const char *b);
 
