@@ -89,8 +89,8 @@ screenshot: all ## take the picture of the status page again
 
 # ---- Programs to compare with ----
 
-$(BUILD)/bin/floor: $(call objects_of,tests/bench/floor.c) $(call archives_of,server/net server/base common)
-$(BUILD)/bin/rows-floor: $(call objects_of,tests/bench/rows_floor.c) $(call archives_of,server/net server/base common)
+$(BUILD)/bin/floor: $(call objects_of,tests/bench/floor.c tests/bench/bare_server.c) $(call archives_of,server/net server/base common)
+$(BUILD)/bin/rows-floor: $(call objects_of,tests/bench/rows_floor.c tests/bench/bare_server.c) $(call archives_of,server/net server/base common)
 $(call objects_of,tests/bench/rows_floor.c): FILE_FLAGS := -O3 -march=native -ffp-contract=fast
 $(FLOORS) $(BUILD)/bin/paramd-unobserved: private GRPC = $(STATIC_GRPC) $(JOIN_BURSTS)
 

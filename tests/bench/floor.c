@@ -2,8 +2,6 @@
 //
 //   floor serve tcp|grpc               logs its address, and serves until it is killed
 //   floor call tcp|grpc PORT SECONDS   keeps one call in flight, and prints each one's latency in nanoseconds
-#include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <semaphore.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,47 +10,22 @@
 
 #include "common/base/system.h"
 #include "common/rpc/client.h"
-#include "server/net/rpc/server.h"
+#include "tests/bench/bare_server.h"
 
 // About the size of an `echo` call on Star.
 enum { MESSAGE_SIZE = 64, MAX_CALLS = 1 << 24 };
 #define METHOD "/paramd.bench.Floor/Echo"
 
-static void require(bool condition) {
-  if (condition) return;
-  perror("floor");
-  exit(EXIT_FAILURE);
-}
-
-static void check(pd_status *status) {
-  if (status) fprintf(stderr, "floor: %s\n", pd_status_message(status));
-  if (status) exit(EXIT_FAILURE);
-}
-
 // ---- TCP ----
 
-static struct sockaddr_in loopback(long port) {
-  return (struct sockaddr_in){
-      .sin_family = AF_INET, .sin_port = htons((uint16_t)port), .sin_addr = {htonl(INADDR_LOOPBACK)}};
-}
-
-static int tcp_socket(void) {
-  int descriptor = socket(AF_INET, SOCK_STREAM, 0);
-  require(setsockopt(descriptor, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) == 0);
-  return descriptor;
-}
-
 static void watch(int poller, int socket) {
-  require(epoll_ctl(poller, EPOLL_CTL_ADD, socket, &(struct epoll_event){EPOLLIN, {.fd = socket}}) == 0);
+  require(epoll_ctl(poller, EPOLL_CTL_ADD, socket, &(struct epoll_event){EPOLLIN, {.fd = socket}}) == 0,
+          "cannot watch a socket");
 }
 
 // Three system calls for each echo: wait, receive and send.
 static void serve_tcp(void) {
-  struct sockaddr_in address = loopback(0);
-  int listener = tcp_socket(), poller = epoll_create1(0);
-  require(bind(listener, &address, sizeof address) == 0 && listen(listener, 16) == 0);
-  require(getsockname(listener, &address, &(socklen_t){sizeof address}) == 0);
-  fprintf(stderr, "listening on 127.0.0.1:%d\n", ntohs(address.sin_port));
+  int listener = listen_for_tcp(), poller = epoll_create1(0);
   watch(poller, listener);
   for (struct epoll_event event; epoll_wait(poller, &event, 1, -1) == 1;) {
     char message[MESSAGE_SIZE];
@@ -70,11 +43,12 @@ static void call_tcp(long port) {
   struct sockaddr_in address = loopback(port);
   if (!connection) {
     connection = tcp_socket();
-    require(connect(connection, &address, sizeof address) == 0);
+    require(connect(connection, &address, sizeof address) == 0, "cannot connect");
   }
   char message[MESSAGE_SIZE] = {0};
   require(send(connection, message, sizeof message, 0) == sizeof message &&
-          recv(connection, message, sizeof message, MSG_WAITALL) == sizeof message);
+              recv(connection, message, sizeof message, MSG_WAITALL) == sizeof message,
+          "the echo did not come");
 }
 
 // ---- gRPC ----
@@ -89,23 +63,9 @@ static void answer(PD_UNUSED void *service, pd_rpc_call *call) {
   pd_rpc_answer(call, NULL, &reply);
 }
 
-static pd_status *refuse(PD_UNUSED pd_bytes path) {
-  return pd_error(PD_UNIMPLEMENTED, "this server only echoes");
-}
-
 static void serve_grpc(void) {
   static const pd_rpc_method method = {METHOD, answer};
-  pd_rpc *rpc;
-  pd_rpc_server *server;
-  pd_address address;
-  check(pd_address_parse(pd_bytes_of("127.0.0.1:0"), &address));
-  check(pd_rpc_new(1, &rpc));
-  check(pd_rpc_server_new(rpc, refuse, &server));
-  check(pd_rpc_server_add(server, &method, 1, NULL));
-  check(pd_rpc_server_listen(server, &address));
-  check(pd_rpc_server_start(server));
-  fprintf(stderr, "listening on %s\n", PD_ADDRESS_TEXT(&address));
-  pause();
+  serve_grpc_for_ever(&method);
 }
 
 static void on_answer(void *answered, pd_status *status, PD_UNUSED pd_reader reply) {

@@ -7,14 +7,11 @@
 // It logs its address, and serves until it is killed.
 #include <malloc.h>
 #include <math.h>
-#include <netinet/in.h>
-#include <netinet/tcp.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "common/base/shared_pages.h"
-#include "server/net/rpc/server.h"
+#include "tests/bench/bare_server.h"
 
 enum {
   ROWS = 1000000,
@@ -30,16 +27,6 @@ typedef float row[WIDTH];
 static row *weights, *squares, *answer_rows, *gradient_rows;
 // The ids after a batch stay 0, so that prefetching needs no test for the end.
 static int64_t pushed[BATCH + AHEAD], pulled[BATCH + AHEAD];
-
-static void require(bool condition, const char *what) {
-  if (condition) return;
-  fprintf(stderr, "rows-floor: %s\n", what);
-  exit(EXIT_FAILURE);
-}
-
-static void check(pd_status *status) {
-  if (status) require(false, pd_status_message(status));
-}
 
 // ---- The work ----
 
@@ -103,13 +90,7 @@ static bool serve_tcp_call(int connection) {
 }
 
 static void serve_tcp(void) {
-  struct sockaddr_in address = {.sin_family = AF_INET, .sin_addr = {htonl(INADDR_LOOPBACK)}};
-  int listener = socket(AF_INET, SOCK_STREAM, 0);
-  require(setsockopt(listener, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int)) == 0 &&
-              bind(listener, &address, sizeof address) == 0 && listen(listener, 1) == 0 &&
-              getsockname(listener, &address, &(socklen_t){sizeof address}) == 0,
-          "cannot listen");
-  fprintf(stderr, "listening on 127.0.0.1:%d\n", ntohs(address.sin_port));
+  int listener = listen_for_tcp();
   for (int connection; (connection = accept(listener, NULL, NULL)) >= 0; close(connection)) {
     while (serve_tcp_call(connection)) {
     }
@@ -167,26 +148,12 @@ static void serve_grpc_call(PD_UNUSED void *service, pd_rpc_call *call) {
   pd_rpc_answer(call, NULL, &reply);
 }
 
-static pd_status *refuse(PD_UNUSED pd_bytes path) {
-  return pd_error(PD_UNIMPLEMENTED, "this server has only RunGraph");
-}
-
 static void serve_grpc(void) {
   static const pd_rpc_method method = {"/tensorflow.WorkerService/RunGraph", serve_grpc_call};
   // As in the daemon, gRPC's buffers are not returned to the system after each call.
   mallopt(M_MMAP_THRESHOLD, 16 * PD_MIB);
   mallopt(M_TRIM_THRESHOLD, 64 * PD_MIB);
-  pd_rpc *rpc;
-  pd_rpc_server *server;
-  pd_address address;
-  check(pd_address_parse(pd_bytes_of("127.0.0.1:0"), &address));
-  check(pd_rpc_new(1, &rpc));
-  check(pd_rpc_server_new(rpc, refuse, &server));
-  check(pd_rpc_server_add(server, &method, 1, NULL));
-  check(pd_rpc_server_listen(server, &address));
-  check(pd_rpc_server_start(server));
-  fprintf(stderr, "listening on %s\n", PD_ADDRESS_TEXT(&address));
-  pause();
+  serve_grpc_for_ever(&method);
 }
 
 int main(int argc, char **argv) {
