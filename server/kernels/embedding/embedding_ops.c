@@ -19,8 +19,8 @@
 #include "server/store/embedding/change.h"
 #include "server/store/embedding/stream.h"
 
-// Few keys can stand for many bytes, which the executor cannot tell from the inputs. A call below this takes
-// about a millisecond at most, and the executor places it by the time that it last took.
+// Few keys can stand for many bytes, which the executor cannot tell from the inputs. A call below this is
+// usually brief, and the executor places it by the time that it last took.
 #define MAX_INLINE_BYTES (2 * PD_MIB)
 
 enum { TABLE, KEYS, SPLITS, WEIGHTS };
