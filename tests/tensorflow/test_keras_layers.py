@@ -312,6 +312,20 @@ def test_a_loaded_model_trains_apart_from_the_first(agree, tmp_path):
     agree(script)
 
 
+@pytest.mark.filterwarnings("ignore:Skipping variable loading")
+def test_a_rate_that_was_changed_before_the_first_step_is_loaded(agree, tmp_path):
+    def script(side):
+        optimizer, path = side.optimizer("SGD"), str(tmp_path / f"{len(side.tables)}.keras")
+        model = side.model(optimizer)
+        model.compile(optimizer, "mse")
+        optimizer.learning_rate = RATE / 4
+        model.save(path)
+        loaded = side.keras.models.load_model(path)
+        return train(loaded, loaded.optimizer, batches(2))
+
+    agree(script)
+
+
 def test_copies_have_rows_of_their_own(side):
     optimizer = side.optimizer("SGD")
     model = side.model(optimizer)
