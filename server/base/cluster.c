@@ -5,6 +5,8 @@
 #include "common/base/alloc.h"
 #include "common/cluster/address.h"
 
+enum { MAX_JOB_NAME_BYTES = 1024 };
+
 void pd_cluster_clear(pd_cluster *cluster) {
   pd_free(cluster->tasks);
   pd_arena_clear(&cluster->texts);
@@ -13,6 +15,8 @@ void pd_cluster_clear(pd_cluster *cluster) {
 
 pd_status *pd_job_name_check(pd_bytes job) {
   PD_REQUIRE(job.size, "a job's name cannot be empty");
+  PD_REQUIRE(job.size <= MAX_JOB_NAME_BYTES, "a job's name has %zu bytes, and the limit is %d", job.size,
+             MAX_JOB_NAME_BYTES);
   // These two separate the components of device names and rendezvous keys.
   PD_REQUIRE(!memchr(job.data, '/', job.size) && !memchr(job.data, ';', job.size),
              "the job name '%.*s' cannot contain '/' or ';'", PD_BYTES_ARGS(job));

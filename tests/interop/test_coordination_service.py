@@ -134,6 +134,9 @@ def test_refusals_name_their_cause(leader):
     for method in ("RegisterTask", "Heartbeat", "ResetTask", "ReportErrorToService"):
         with fails_with("INVALID_ARGUMENT", "names no task"):
             leader(method)
+    leader("RegisterTask", source_task=task(0, "j" * 1024), incarnation=1)
+    with fails_with("INVALID_ARGUMENT", "a job's name has 1025 bytes, and the limit is 1024"):
+        leader("RegisterTask", source_task=task(0, "j" * 1025), incarnation=1)
 
 
 def test_another_ps_registers_and_is_missed_when_it_stops():
