@@ -113,3 +113,16 @@ void pd_flush_denormals(void) {
   __asm__ volatile("msr fpcr, %0" : : "r"(control | (uint64_t)1 << 24));
 #endif
 }
+
+size_t pd_resident_bytes(void) {
+  char *text, *second;
+  size_t size;
+  pd_status *status = pd_read_file("/proc/self/statm", PD_KIB, &text, &size);
+  pd_status_release(status);
+  if (status) return 0;
+  // The second number in the file is the count of resident pages.
+  (void)strtoull(text, &second, 10);
+  size_t pages = strtoull(second, NULL, 10);
+  pd_free(text);
+  return pages * (size_t)sysconf(_SC_PAGESIZE);
+}

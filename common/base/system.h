@@ -29,6 +29,9 @@ bool pd_condition_wait_for(pthread_cond_t *condition, pthread_mutex_t *mutex, in
 int pd_usable_cores(void);
 size_t pd_usable_memory(void);
 
+// How much of this process is in memory. 0 if that cannot be read.
+size_t pd_resident_bytes(void);
+
 // Makes this thread, and those that it starts later, treat denormal floats as zero, as TensorFlow's do.
 void pd_flush_denormals(void);
 

@@ -3,6 +3,7 @@
 #include <time.h>
 
 #include "common/base/alloc.h"
+#include "common/base/heap.h"
 #include "common/base/log_limit.h"
 #include "common/base/system.h"
 #include "common/rpc/burst.h"
@@ -132,7 +133,7 @@ grpc_channel_args pd_rpc_args(const pd_rpc_setting *particular, size_t count,
       // A fixed window and large frames move tensors for less CPU than probing the link does.
       {GRPC_ARG_HTTP2_BDP_PROBE, 0},
       {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, unread_window()},
-      // Each connection keeps a read buffer, which grows to this.
+      // Each connection keeps a read buffer, which grows to this. See heap.h for releases that ignore it.
       {GRPC_ARG_TCP_MAX_READ_CHUNK_SIZE, PD_MIN(2 * unread_window(), 4 << 20)},
       {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
   };
@@ -155,6 +156,7 @@ void pd_rpc_start_batch(grpc_call *call, const grpc_op *ops, size_t count, pd_rp
 
 pd_status *pd_rpc_read_buffer(grpc_byte_buffer *buffer, pd_arena *arena, pd_reader *out_reader) {
   const grpc_slice_buffer *slices = &buffer->data.raw.slice_buffer;
+  pd_heap_note_message(slices->length);
   pd_bytes *pieces = pd_arena_alloc(arena, slices->count, sizeof *pieces);
   if (!pieces) return pd_out_of_memory();
   for (size_t i = 0; i < slices->count; i++) pieces[i] = pd_rpc_slice_bytes(&slices->slices[i]);

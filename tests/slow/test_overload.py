@@ -16,13 +16,18 @@ MIB = 1 << 20
 FLOAT = {"T": tf.float32}
 
 
-@pytest.mark.parametrize("via", DOORS)
-def test_256_clients_push_4_mib_at_a_budget_of_512_mib(via):
+# Star has no buffers outside the budget, and a thousand such clients on one host use up the kernel's TCP memory.
+@pytest.mark.parametrize(
+    ("via", "clients", "most_mb"),
+    [*((via, 256, 600) for via in DOORS), ("grpc", 1000, 950), ("worker", 1000, 950)],
+)
+def test_a_crowd_pushes_4_mib_at_a_budget_of_512_mib(via, clients, most_mb):
+    """It lasts until each client has made a few calls, since gRPC's read buffers grow with them."""
     with Daemon.alone("--memory-budget", "512MiB") as task:
-        report = bench(task.address, via, "--workload", "bulk", "--connections", 256, "--seconds", 3)
+        report = bench(task.address, via, "--workload", "bulk", "--connections", clients, "--seconds", 10)
         peak = task.memory_mb("VmHWM") * MIB / 1e6
-        print(f"\n{via}: {report['calls']} calls, at most {peak:.0f} MB resident")
-        assert report["calls"] >= 256 and peak < 700
+        print(f"\n{via}, {clients} clients: {report['calls']} calls, at most {peak:.0f} MB resident")
+        assert report["calls"] >= clients and peak < most_mb
         bench(task.address, via, "--workload", "dense", "--seconds", "0.2")
 
 

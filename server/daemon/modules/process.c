@@ -1,9 +1,9 @@
 // What belongs to the whole process. It comes before any other thread starts, so that they all inherit it.
-#include <malloc.h>
 #include <signal.h>
 #include <sys/resource.h>
 
 #include "common/base/alloc.h"
+#include "common/base/heap.h"
 #include "common/base/system.h"
 #include "server/daemon/daemon.h"
 
@@ -17,17 +17,14 @@ static pd_status *start(PD_UNUSED pd_daemon *daemon) {
   struct rlimit files;
   if (getrlimit(RLIMIT_NOFILE, &files) == 0)
     setrlimit(RLIMIT_NOFILE, &(struct rlimit){files.rlim_max, files.rlim_max});
-  // gRPC allocates and frees a message's worth of buffers for each call. Returning them to the system would
-  // cost a page fault for every 4 KiB of the next.
-  mallopt(M_MMAP_THRESHOLD, 16 * PD_MIB);
-  mallopt(M_TRIM_THRESHOLD, 64 * PD_MIB);
-  mallopt(M_TOP_PAD, 16 * PD_MIB);
+  pd_heap_tune();
   return NULL;
 }
 
 static void tick(PD_UNUSED pd_daemon *daemon) {
   static unsigned ticks;
   if (++ticks % TICKS_BETWEEN_TRIMS == 0) pd_block_trim();
+  pd_heap_review();
 }
 
 const pd_module pd_process_module = {.start = start, .tick = tick};

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <time.h>
-#include <unistd.h>
 
 #include "common/base/alloc.h"
 #include "common/base/system.h"
@@ -237,19 +236,6 @@ static void add_sequences(pd_draft *draft) {
 
 // ---- The process ----
 
-static size_t resident_bytes(void) {
-  char *text, *second;
-  size_t size;
-  pd_status *status = pd_read_file("/proc/self/statm", PD_KIB, &text, &size);
-  pd_status_release(status);
-  if (status) return 0;
-  // The second number in the file is the count of resident pages.
-  (void)strtoull(text, &second, 10);
-  size_t pages = strtoull(second, NULL, 10);
-  pd_free(text);
-  return pages * (size_t)sysconf(_SC_PAGESIZE);
-}
-
 // Comes last, since the other sections add up the kinds. `total` was read before the report itself allocated
 // anything.
 static void add_memory(pd_draft *draft, size_t total) {
@@ -263,7 +249,7 @@ static void add_memory(pd_draft *draft, size_t total) {
   pd_draft_count(draft, by_kind, "other", total - named);
   pd_draft_set(draft, draft->root, "memory",
                json_pack("{sI sI sI sO}", "total_bytes", (json_int_t)total, "budget_bytes",
-                         (json_int_t)pd_memory_budget(), "resident_bytes", (json_int_t)resident_bytes(),
+                         (json_int_t)pd_memory_budget(), "resident_bytes", (json_int_t)pd_resident_bytes(),
                          "by_kind", by_kind));
 }
 
