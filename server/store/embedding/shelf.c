@@ -268,7 +268,12 @@ static void rebuild_index(pd_shelf *shelf) {
     place(&rebuilt, (pd_index_slot){tag, number});
   }
   free_cache_index(shelf);
-  *shelf = rebuilt;
+  // Only the index is written back, since other threads read the sizes of records without the lock.
+  shelf->directory = rebuilt.directory;
+  shelf->depth = rebuilt.depth;
+  shelf->slot_mask = rebuilt.slot_mask;
+  shelf->segment_count = rebuilt.segment_count;
+  shelf->newest_segment = rebuilt.newest_segment;
 }
 
 // The first chunk stays.
