@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import socket
 import subprocess
 from pathlib import Path
@@ -86,6 +87,16 @@ def test_sigterm_fails_waiting_calls():
     for call in calls:
         with fails_with("UNAVAILABLE", "shutting down"):
             call.result()
+
+
+def test_sigterm_stops_a_daemon_whose_parent_had_it_blocked():
+    previous = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        with Daemon.alone() as daemon:
+            daemon.process.terminate()
+            assert daemon.process.wait(timeout=30) == 0
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, previous)
 
 
 def test_a_restart_changes_the_incarnation_and_forgets_graphs():

@@ -100,9 +100,23 @@ static bool is_under_nohup(void) {
   return sigaction(SIGHUP, NULL, &current) == 0 && current.sa_handler == SIG_IGN;
 }
 
+// For the calling thread, and those that it starts later.
+static void mask_signals(int how) {
+  sigset_t signals;
+  sigemptyset(&signals);
+  for (size_t i = 0; i < PD_COUNT_OF(signal_numbers); i++) sigaddset(&signals, signal_numbers[i]);
+  pthread_sigmask(how, &signals, NULL);
+}
+
+static void receive_signals(PD_UNUSED void *unused) {
+  mask_signals(SIG_UNBLOCK);
+}
+
 // ---- The module ----
 
 static pd_status *start(pd_daemon *daemon) {
+  // The kernel may pick any thread that does not block a signal, and TSan loses one that comes to gRPC's.
+  mask_signals(SIG_BLOCK);
   PD_TRY(pd_loop_new("pd-stop-guard", &guard.loop));
   struct event_base *base = pd_loop_base(guard.loop);
   guard.signalled = event_new(daemon->events, -1, 0, act_on_signals, daemon);
@@ -116,6 +130,7 @@ static pd_status *start(pd_daemon *daemon) {
     if (!guard.signals[i] || event_add(guard.signals[i], NULL) != 0)
       return pd_error(PD_INTERNAL, "cannot watch for signals");
   }
+  pd_loop_call(guard.loop, receive_signals, NULL);
   return NULL;
 }
 
