@@ -5,11 +5,11 @@
 //   rows-floor grpc   a request is a RunGraphRequest with those three feeds; an answer is the rows
 //
 // It logs its address, and serves until it is killed.
-#include <malloc.h>
 #include <math.h>
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "common/base/heap.h"
 #include "common/base/shared_pages.h"
 #include "tests/bench/bare_server.h"
 
@@ -151,8 +151,7 @@ static void serve_grpc_call(PD_UNUSED void *service, pd_rpc_call *call) {
 static void serve_grpc(void) {
   static const pd_rpc_method method = {"/tensorflow.WorkerService/RunGraph", serve_grpc_call};
   // As in the daemon, gRPC's buffers are not returned to the system after each call.
-  mallopt(M_MMAP_THRESHOLD, 16 * PD_MIB);
-  mallopt(M_TRIM_THRESHOLD, 64 * PD_MIB);
+  pd_heap_tune();
   serve_grpc_for_ever(&method);
 }
 
