@@ -52,6 +52,20 @@ static void join_one(void) {
   start_process(&world.machines[MEMBERS]);
 }
 
+// The planners come late, so for seconds the newcomer is wanted nowhere.
+static void join_while_planners_are_away(void) {
+  for (int i = 0; i < MEMBERS; i++) world.machines[i].cut_from_etcd_until = world.now + 4 * PD_SECOND;
+  machine *newcomer = &world.machines[MEMBERS];
+  start_process(newcomer);
+  for (int64_t deadline = world.now + 20 * PD_SECOND;
+       !pd_membership_view_of(newcomer->membership).is_ready;) {
+    EXPECT(world.now < deadline, "a member is never ready");
+    run_for(10 * PD_MILLISECOND);
+  }
+  EXPECT(pd_map_uses_member(&world.map, newcomer->disk.identity.id),
+         "a member is ready before it has its share");
+}
+
 static void drain_one(void) {
   world.machines[0].is_draining = true;
   pd_membership_drain(world.machines[0].membership);
@@ -97,6 +111,7 @@ static const struct scene {
     {"a cut", cut_one_off, 2, LOG_SYNCED, 4000},
     {"a freeze of all for 3 s", freeze_all, 2, LOG_SYNCED, 3500},
     {"a join", join_one, 2, LOG_SYNCED, 200},
+    {"a join while the planners are away", join_while_planners_are_away, 2, LOG_SYNCED, 200},
     {"a drain", drain_one, 2, LOG_SYNCED, 200},
     {"a rolling restart", restart_each, 2, LOG_SYNCED, 200},
     {"a rolling restart, with one copy", restart_each, 1, LOG_SYNCED, 200},

@@ -136,6 +136,27 @@ pd_status *pd_member_describe(pd_member *member, pd_arena *arena, pd_member_repo
   return status;
 }
 
+static bool has_begun_all_tenures(const pd_member *member, const pd_member_report *report) {
+  for (uint32_t number = 0; number < report->partition_count; number++) {
+    const pd_reported_partition *partition = &report->partitions[number];
+    if (partition->primary < 0 || report->members[partition->primary].id != report->own_id) continue;
+    uint64_t epoch;
+    pd_verdict verdict = pd_replica_admit(member->hosted[number].replica, &epoch);
+    if (verdict != PD_VERDICT_YES || epoch != partition->epoch) return false;
+  }
+  return true;
+}
+
+bool pd_member_awaits_nothing(pd_member *member, const pd_member_report *report) {
+  if (!report->partitions || !has_begun_all_tenures(member, report)) return false;
+  pthread_mutex_lock(&member->mutex);
+  bool is_planned = member->map.revision == report->revision &&
+                    pd_membership_view_of(member->membership).has_joined &&
+                    pd_membership_is_plan_written(member->membership);
+  pthread_mutex_unlock(&member->mutex);
+  return is_planned;
+}
+
 int64_t pd_member_map_revision(const pd_member *member) {
   return member->map_revision;
 }

@@ -56,6 +56,10 @@ typedef struct pd_member_report {
 // The report lives in the arena.
 PD_MUST_USE pd_status *pd_member_describe(pd_member *member, pd_arena *arena, pd_member_report *out_report);
 
+// Whether the map still has the report's revision, no planner would change it, and this member takes calls
+// for each partition that it names this member the primary of. It may cost as much as a plan.
+bool pd_member_awaits_nothing(pd_member *member, const pd_member_report *report);
+
 // That of the next report, or an earlier one. It takes no lock.
 int64_t pd_member_map_revision(const pd_member *member);
 

@@ -135,6 +135,12 @@ static void withdraw(PD_UNUSED pd_membership *membership, pd_replica *replica) {
   pd_leading_stop(replica);
 }
 
+// A member that is wanted nowhere may only have come before the planner has seen it.
+static bool knows_its_share(pd_membership *membership) {
+  if (membership->census.is_wanted || !pd_map_partition_at(membership->map, 0)->epoch) return true;
+  return membership->now - membership->up_since >= PD_PLAN_WAIT && pd_membership_is_plan_written(membership);
+}
+
 static void take_part(pd_membership *membership) {
   membership->census = (pd_census){0};
   pd_heartbeats_begin_tick(membership);
@@ -144,9 +150,8 @@ static void take_part(pd_membership *membership) {
   pd_forgetting_tick(membership);
 
   const pd_census *census = &membership->census;
-  bool is_planned = census->is_wanted || !pd_map_partition_at(membership->map, 0)->epoch ||
-                    membership->now - membership->up_since >= PD_PLAN_WAIT;
-  if (membership->up_since && is_planned && !census->is_catching_up) membership->is_ready = true;
+  if (!membership->is_ready)
+    membership->is_ready = membership->up_since && !census->is_catching_up && knows_its_share(membership);
   membership->last_census = *census;
   // Partitions that were passed over in this tick can have the transfers that have ended in it.
   if (census->transfers < membership->transfer_count) pd_membership_wake(membership);

@@ -113,3 +113,8 @@ typedef struct pd_membership_view {
 } pd_membership_view;
 
 pd_membership_view pd_membership_view_of(const pd_membership *membership);
+
+// Whether a planner would leave the map as it is. It is false for a moment after a member has come or gone,
+// and if there is no memory to tell. The first call for each revision costs as much as a plan. The member
+// must have joined.
+bool pd_membership_is_plan_written(pd_membership *membership);

@@ -41,6 +41,33 @@ static bool is_wanted_so(const pd_map_partition *entry, const pd_placement *plac
   return true;
 }
 
+// A partition begins only with all its copies, and is never left with none.
+static bool needs_writing(const pd_membership *membership, uint32_t partition,
+                          const pd_placement *placement) {
+  const pd_map_partition *entry = pd_map_partition_at(membership->map, partition);
+  return placement->count >= (entry->epoch ? 1 : membership->copies) && !is_wanted_so(entry, placement);
+}
+
+// Returns NULL if there is no memory.
+static pd_placement *make_plan(const pd_membership *membership) {
+  pd_placement *plan = pd_calloc(membership->partition_count, sizeof *plan);
+  if (plan && pd_place(membership->map, plan)) return plan;
+  pd_free(plan);
+  return NULL;
+}
+
+bool pd_membership_is_plan_written(pd_membership *membership) {
+  if (membership->plan_checked_revision == membership->map->revision) return membership->is_plan_written;
+  pd_placement *plan = make_plan(membership);
+  if (!plan) return false;
+  membership->plan_checked_revision = membership->map->revision;
+  membership->is_plan_written = true;
+  for (uint32_t partition = 0; partition < membership->partition_count; partition++)
+    membership->is_plan_written &= !needs_writing(membership, partition, &plan[partition]);
+  pd_free(plan);
+  return membership->is_plan_written;
+}
+
 static pd_map_partition planned_entry(const pd_map *map, const pd_map_partition *entry,
                                       const pd_placement *placement) {
   pd_map_partition next = *entry;
@@ -65,10 +92,9 @@ static bool write_some(pd_membership *membership) {
   pd_draft draft = {0};
   uint32_t partition = membership->plan_written;
   for (; partition < membership->partition_count && draft.count < PD_MAX_PROPOSED_KEYS; partition++) {
-    const pd_map_partition *entry = pd_map_partition_at(membership->map, partition);
     const pd_placement *placement = &membership->plan[partition];
-    if (placement->count < (entry->epoch ? 1 : membership->copies) || is_wanted_so(entry, placement))
-      continue;
+    if (!needs_writing(membership, partition, placement)) continue;
+    const pd_map_partition *entry = pd_map_partition_at(membership->map, partition);
     pd_map_partition next = planned_entry(membership->map, entry, placement);
     pd_draft_put_partition(&draft, partition, &next);
   }
@@ -97,11 +123,8 @@ void pd_planner_tick(pd_membership *membership) {
     if (membership->now < membership->next_plan_at) return;
     membership->next_plan_at = membership->now + PD_PLAN_INTERVAL;
     end_plan(membership);
-    membership->plan = pd_calloc(membership->partition_count, sizeof *membership->plan);
-    if (!membership->plan || !pd_place(membership->map, membership->plan)) {
-      end_plan(membership);
-      return;
-    }
+    membership->plan = make_plan(membership);
+    if (!membership->plan) return;
   }
   if (write_some(membership)) return;
   end_plan(membership);

@@ -41,7 +41,7 @@
 #define PD_DEPUTY_DELAY (3 * PD_SECOND)
 #define PD_PLAN_INTERVAL (5 * PD_SECOND)
 
-// A member that has come up expects the plan to have taken note of it after the first of these. It keeps data
-// that nobody wants for the second, in case only a deputy plans.
+// A member that has come up, and is wanted nowhere, checks the plan itself after the first of these. It keeps
+// data that nobody wants for the second, in case only a deputy plans.
 #define PD_PLAN_WAIT PD_SECOND
 #define PD_UNWANTED_GRACE (8 * PD_SECOND)

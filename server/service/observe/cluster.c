@@ -189,21 +189,6 @@ static json_t *describe_own(const cluster_survey *survey) {
                    (json_int_t)report->failovers);
 }
 
-// The planner may not yet have seen a member come or go, so that nothing moves although something will. Then
-// a member that is not up is still wanted, or one that could have a partition is wanted nowhere.
-static bool awaits_plan(const cluster_survey *survey) {
-  size_t takers = 0, unwanted = 0;
-  for (size_t i = 0; i < survey->report.member_count; i++) {
-    const pd_reported_member *member = &survey->report.members[i];
-    bool is_up = strcmp(member->state, "up") == 0, is_wanted = survey->by_member[i].wanted > 0;
-    if (!is_up && is_wanted) return true;
-    if (!is_up || member->is_full) continue;
-    takers++;
-    unwanted += !is_wanted;
-  }
-  return unwanted && takers <= survey->partition_count;
-}
-
 static json_t *describe_cluster(pd_draft *draft) {
   cluster_survey survey = {0};
   const pd_member_report *report = &survey.report;
@@ -215,8 +200,9 @@ static json_t *describe_cluster(pd_draft *draft) {
   if (!survey.by_member) return NULL;
   count_partitions(&survey);
 
-  bool is_settled = report->partitions && !survey.moving_partitions && !survey.by_condition[LOST] &&
-                    !survey.by_condition[UNAVAILABLE] && !awaits_plan(&survey);
+  bool is_settled = !survey.moving_partitions && !survey.by_condition[LOST] &&
+                    !survey.by_condition[UNAVAILABLE] &&
+                    pd_member_awaits_nothing(draft->sources->member, report);
   const char *etcd_problem = report->etcd_problem ? pd_draft_optional(draft, report->etcd_problem) : NULL;
   return json_pack("{ss so sI sI sI sb ss* sb sb so sI sI sI sI so so so}", "name",
                    pd_draft_optional(draft, report->prefix), "id", id_text(report->cluster_id), "revision",
