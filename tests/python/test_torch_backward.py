@@ -1,4 +1,4 @@
-"""Activation checkpointing and failed backward passes, alone and in random training scripts."""
+"""Layouts of gradients, activation checkpointing and failed backward passes, alone and in random scripts."""
 
 import copy
 import io
@@ -17,6 +17,27 @@ import paramd.torch
 from torch_sides import RATE, RULES, batches, compare, loss_of, weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse invariant checks", "ignore:.*lr_scheduler.step")
+
+
+LAYOUTS = {
+    "contiguous": lambda wide: wide.flatten()[:120].view(40, 3),
+    "columns": lambda wide: wide[:40, 2:5],
+    "last columns of every other row": lambda wide: wide[1::2, -3:],
+    "every other column": lambda wide: wide[:40, :6:2],
+    "transposed": lambda wide: wide[:3, :40].T,
+    "one row for all": lambda wide: wide[0, :3].expand(40, 3),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_gradient_counts_as_it_was_during_the_backward_pass(new_table, layout):
+    table = new_table(3, optimizer=paramd.SGD(1), initializer=paramd.Normal(0, 0))
+    embedding, wide = paramd.torch.Embedding(table), torch.arange(80.0 * 50).view(80, 50)
+    optimizer, expected = torch.optim.SGD(embedding.parameters(), 1), -LAYOUTS[layout](wide)
+    embedding(torch.arange(40)).backward(LAYOUTS[layout](wide))
+    wide.fill_(math.nan)
+    optimizer.step()
+    assert torch.equal(embedding(torch.arange(40)), expected)
 
 
 def checkpointed(function, kinds):

@@ -1,5 +1,6 @@
 // The module paramd._extension, and its functions that need no Accesses.
 #include "client/python/extension/accesses.h"
+#include "client/python/extension/arrays.h"
 #include "client/python/extension/blocking.h"
 #include "client/python/extension/loans.h"
 
@@ -18,6 +19,39 @@ static PyObject *commit(PD_UNUSED PyObject *module, PyObject *arguments) {
   PyBuffer_Release(&rates);
   PyBuffer_Release(&factors);
   return result;
+}
+
+// The gradient of a concatenation gives each table some columns of a wide matrix. Such rows lie too far apart
+// for the processor to fetch them ahead by itself.
+static void copy_columns(const Py_buffer *view, char *to) {
+  enum { ROWS_AHEAD = 16 };
+  size_t count = (size_t)view->shape[0], stride = (size_t)view->strides[0];
+  size_t row_size = (size_t)view->shape[1] * sizeof(float);
+  const char *from = view->buf;
+  for (size_t row = 0; row < count; row++) {
+    size_t ahead = PD_MIN(row + ROWS_AHEAD, count - 1);
+    __builtin_prefetch(from + ahead * stride);
+    __builtin_prefetch(from + ahead * stride + row_size - 1);
+    __builtin_prefetch(to + ahead * row_size);
+    memcpy(to + row * row_size, from + row * stride, row_size);
+  }
+}
+
+// copy_of_columns(array) returns a contiguous copy of some columns of a float32 matrix, or None for any other
+// array.
+static PyObject *copy_of_columns(PD_UNUSED PyObject *module, PyObject *array) {
+  Py_buffer from = {0}, to = {0};
+  size_t stride = 0;
+  bool is_columns = pd_py_view_gradients(array, &from, &stride) && stride;
+  PyObject *copy = is_columns ? pd_py_new_floats(from.shape, from.ndim) : NULL;
+  if (copy && pd_py_view_floats(copy, true, &to)) {
+    copy_columns(&from, to.buf);
+  } else {
+    Py_CLEAR(copy);
+  }
+  PyBuffer_Release(&to);
+  PyBuffer_Release(&from);
+  return copy || PyErr_Occurred() ? copy : pd_py_none();
 }
 
 static bool hash_string(PyObject *string, int64_t *out_key) {
@@ -54,6 +88,7 @@ PyObject *PyInit__extension(void) {
   static PyMethodDef functions[] = {
       {"from_lists", pd_py_from_lists, METH_VARARGS, NULL},
       {"commit", commit, METH_VARARGS, NULL},
+      {"copy_of_columns", copy_of_columns, METH_O, NULL},
       {"string_keys", string_keys, METH_O, NULL},
       {0},
   };

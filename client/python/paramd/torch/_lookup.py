@@ -6,7 +6,6 @@ Eager code uses an autograd function, which costs far less than a registered op.
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 
 from paramd._keys import Floats
@@ -73,7 +72,7 @@ def deliver(links: Sequence[Link], requests: Sequence[Request], gradients: Seque
     parts = []
     for link, request, array in zip(links, requests, _transfer.to_arrays(gradients)):
         if array is not None:  # It is copied, since autograd or the program may reuse the tensor before the step.
-            parts.append((link, Part(request, np.array(array, order="C").reshape(-1, link.table.dim))))
+            parts.append((link, Part(request, _transfer.copy_of_rows(array, link.table.dim))))
     _backward.deliver(parts)
 
 

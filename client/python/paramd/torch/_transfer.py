@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from paramd._keys import Floats
+from paramd._library import extension
 
 _ALIGNMENT = 8  # of each tensor in a buffer of bytes, which is enough for any type that is sent
 
@@ -41,6 +42,12 @@ def to_arrays(tensors: Sequence[torch.Tensor | None]) -> list[Any]:
         for index, tensor in zip(on_device, fetch(list(on_device.values()))):
             arrays[index] = tensor.numpy()
     return arrays
+
+
+def copy_of_rows(array: Floats, dim: int) -> Floats:
+    """A contiguous matrix of that width."""
+    copy: Floats | None = extension().copy_of_columns(array)
+    return np.array(array, order="C").reshape(-1, dim) if copy is None else copy
 
 
 def fetch(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
