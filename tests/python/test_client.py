@@ -199,6 +199,13 @@ def test_a_local_daemon_starts_in_one_line():
         paramd.start(thraeds=1)
 
 
+def test_a_frozen_local_daemon_stops_cleanly():
+    with paramd.start() as daemon:
+        os.kill(daemon.pid, signal.SIGSTOP)
+        os.waitid(os.P_PID, daemon.pid, os.WSTOPPED | os.WNOWAIT)
+        assert daemon.stop() == 0
+
+
 def test_a_local_daemon_does_not_outlive_its_killed_parent():
     ended = run_python("import os, paramd; print(paramd.start().pid, flush=True); os.kill(os.getpid(), 9)")
     status = Path(f"/proc/{int(ended.stdout)}/status")

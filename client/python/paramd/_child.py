@@ -95,8 +95,10 @@ class Child:
 
     def _send(self, number: signal.Signals) -> None:
         if self._process and os.getpid() == self._owner:
+            # A stopped process would not act on the signal. SIGCONT comes first, since during the exit it would
+            # discard the SIGSTOP that a sanitizer's leak check waits for.
+            self._process.send_signal(signal.SIGCONT)
             self._process.send_signal(number)
-            self._process.send_signal(signal.SIGCONT)  # a stopped process would not act on it
 
     def _wait(self) -> int | None:
         if not self._process or os.getpid() != self._owner:

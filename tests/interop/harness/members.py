@@ -124,9 +124,11 @@ class Cluster(contextlib.ExitStack):
             return
         # All are told at once, so that none builds copies on another that is about to stop.
         for member in self.running:
+            # No SIGCONT may come later. It would discard the SIGSTOP that ASan's leak check waits for at the exit.
+            member.thaw()
             member.daemon.process.terminate()
         for member in self.running:
-            member.stop()
+            member.daemon.stop()
 
     def _kill_all(self):
         for member in self.running:

@@ -141,6 +141,8 @@ class Daemon(Process):
         self.process.terminate()
         try:
             code = self.process.wait(60)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"paramd has not stopped:\n{self.log()}") from None
         finally:
             self.kill()
         assert code == 0, f"paramd exited with {code}:\n{self.log()}"
