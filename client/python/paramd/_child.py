@@ -95,9 +95,10 @@ class Child:
 
     def _send(self, number: signal.Signals) -> None:
         if self._process and os.getpid() == self._owner:
-            # A stopped process would not act on the signal. SIGCONT comes first, since during the exit it would
+            # A stopped process would not act on SIGTERM. SIGCONT comes first, since during the exit it would
             # discard the SIGSTOP that a sanitizer's leak check waits for.
-            self._process.send_signal(signal.SIGCONT)
+            if number == signal.SIGTERM:
+                self._process.send_signal(signal.SIGCONT)
             self._process.send_signal(number)
 
     def _wait(self) -> int | None:
