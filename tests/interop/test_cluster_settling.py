@@ -8,14 +8,12 @@ from harness.tasks import wait_for
 
 def first_settled_report(cluster):
     """Asks without a pause, so as to be there before the planner."""
-    reports = []
 
-    def has_settled():
-        reports.append(cluster.members[0].report())
-        return reports[-1]["is_settled"] and reports[-1]["members_by_state"]["up"] == len(cluster.members)
+    def report_if_settled():
+        report = cluster.members[0].report()
+        return report if report["is_settled"] and report["members_by_state"]["up"] == len(cluster.members) else None
 
-    wait_for(has_settled, "the cluster to settle", 60, pause=0)
-    return reports[-1]
+    return wait_for(report_if_settled, "the cluster to settle", 60, pause=0)
 
 
 def test_it_waits_for_the_plan_with_more_members_than_partitions():

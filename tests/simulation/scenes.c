@@ -52,16 +52,19 @@ static void join_one(void) {
   start_process(&world.machines[MEMBERS]);
 }
 
+static void start_and_wait_until_ready(machine *host, int64_t limit) {
+  start_process(host);
+  for (int64_t deadline = world.now + limit; !pd_membership_view_of(host->membership).is_ready;) {
+    EXPECT(world.now < deadline, "a member is never ready");
+    run_for(10 * PD_MILLISECOND);
+  }
+}
+
 // The planners come late, so for seconds the newcomer is wanted nowhere.
 static void join_while_planners_are_away(void) {
   for (int i = 0; i < MEMBERS; i++) world.machines[i].cut_from_etcd_until = world.now + 4 * PD_SECOND;
   machine *newcomer = &world.machines[MEMBERS];
-  start_process(newcomer);
-  for (int64_t deadline = world.now + 20 * PD_SECOND;
-       !pd_membership_view_of(newcomer->membership).is_ready;) {
-    EXPECT(world.now < deadline, "a member is never ready");
-    run_for(10 * PD_MILLISECOND);
-  }
+  start_and_wait_until_ready(newcomer, 20 * PD_SECOND);
   EXPECT(pd_map_uses_member(&world.map, newcomer->disk.identity.id),
          "a member is ready before it has its share");
 }
@@ -81,11 +84,7 @@ static void restart_each(void) {
     }
     end_process(host, true);
     run_for(random_time(0, PD_SECOND));
-    start_process(host);
-    for (int64_t deadline = world.now + 5 * PD_SECOND; !pd_membership_view_of(host->membership).is_ready;) {
-      EXPECT(world.now < deadline, "a member is never ready");
-      run_for(10 * PD_MILLISECOND);
-    }
+    start_and_wait_until_ready(host, 5 * PD_SECOND);
   }
   EXPECT(!world.counts.failovers, "a rolling restart has needed a failover");
 }

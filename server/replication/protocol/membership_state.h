@@ -76,7 +76,7 @@ struct pd_membership {
   // planner.c
   pd_placement *plan;                    // NULL unless one is being written
   uint32_t plan_written, plan_proposed;  // partitions
-  int64_t members_changed_at, next_plan_at;
+  int64_t next_plan_at;
   int64_t plan_checked_revision;  // of the map for which the next is known
   bool is_plan_written;
 
